@@ -1,0 +1,50 @@
+//! The GPU architectures, and what each lacks.
+
+use std::fmt;
+
+/// A GPU architecture. Code for sm_80 and sm_90 also runs on every later GPU.
+///
+/// Device code can test for a missing ability with `#[cfg(symfuse_lacks = "multimem")]` or
+/// `#[cfg(symfuse_lacks = "fp8_multimem")]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Arch {
+    /// Ampere. It has no multimem, and converts fp8 in software.
+    Sm80,
+    /// Hopper. Its switch cannot add fp8.
+    Sm90,
+    /// The Blackwell data-centre family.
+    Sm100f,
+}
+
+impl Arch {
+    /// Every architecture, oldest first.
+    pub const ALL: &[Self] = &[Self::Sm80, Self::Sm90, Self::Sm100f];
+
+    /// The oldest PTX version that has all the instructions used, so that old drivers can load it.
+    pub(crate) fn ptx_version(self) -> &'static str {
+        match self {
+            Self::Sm80 => "7.8",
+            Self::Sm90 => "8.2",
+            Self::Sm100f => "8.8",
+        }
+    }
+
+    pub(crate) fn lacks(self) -> &'static [&'static str] {
+        match self {
+            Self::Sm80 => &["fp8", "int16x2", "multimem", "fp8_multimem"],
+            Self::Sm90 => &["fp8_multimem"],
+            Self::Sm100f => &[],
+        }
+    }
+}
+
+impl fmt::Display for Arch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Sm80 => "sm_80",
+            Self::Sm90 => "sm_90",
+            Self::Sm100f => "sm_100f",
+        })
+    }
+}

@@ -1,0 +1,118 @@
+//! Compiles a Rust crate of kernels to PTX, with rustc's own NVPTX back end.
+//!
+//! In the `build.rs` of the program that launches the kernels:
+//!
+//! ```no_run
+//! use symfuse_builder::{Arch, PtxBuilder};
+//!
+//! fn main() -> Result<(), symfuse_builder::Error> {
+//!     PtxBuilder::new("../my-kernels").archs([Arch::Sm90]).build("my_kernels")
+//! }
+//! ```
+//!
+//! The program then gets the PTX with `symfuse::include_ptx!("my_kernels")`. The device crate is
+//! `#![no_std]` and depends on `symfuse-kernels`. It needs no panic handler, feature gate or flag.
+
+mod arch;
+mod cargo;
+mod error;
+mod ptx;
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+pub use arch::Arch;
+pub use error::Error;
+
+/// The settings for compiling one crate.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PtxBuilder {
+    crate_dir: PathBuf,
+    archs: Vec<Arch>,
+    features: Vec<String>,
+    max_threads: Option<u32>,
+}
+
+/// The result of [`PtxBuilder::compile`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Compiled {
+    /// The PTX text.
+    pub ptx: String,
+    /// The source files and manifests that it was made from.
+    pub inputs: Vec<PathBuf>,
+    /// The compiler's warnings, as it printed them.
+    pub warnings: String,
+}
+
+impl PtxBuilder {
+    /// Starts from the folder that holds the device crate's `Cargo.toml`.
+    pub fn new(crate_dir: impl Into<PathBuf>) -> Self {
+        Self { crate_dir: crate_dir.into(), archs: vec![Arch::Sm90], features: Vec::new(), max_threads: None }
+    }
+
+    /// The architectures that [`build`](Self::build) compiles for; sm_90 by default. At run time
+    /// the newest one that the GPU can run is loaded.
+    pub fn archs(mut self, archs: impl IntoIterator<Item = Arch>) -> Self {
+        self.archs = archs.into_iter().collect();
+        self
+    }
+
+    /// Turns on a Cargo feature of the device crate, or of a dependency as in `symfuse-kernels/checks`.
+    pub fn feature(mut self, feature: impl Into<String>) -> Self {
+        self.features.push(feature.into());
+        self
+    }
+
+    /// The launch bound of every kernel that has no `#[max_threads]` of its own.
+    pub fn max_threads(mut self, threads: u32) -> Self {
+        self.max_threads = Some(threads);
+        self
+    }
+
+    /// From a build script: writes `NAME.ARCH.ptx` to `OUT_DIR` for each architecture, lists them
+    /// for `include_ptx!(NAME)`, and has Cargo rerun the script only when an input changes.
+    ///
+    /// # Errors
+    ///
+    /// As for [`compile`](Self::compile), and outside a build script.
+    pub fn build(&self, name: &str) -> Result<(), Error> {
+        let out_dir = PathBuf::from(env::var_os("OUT_DIR").ok_or(Error::NotInBuildScript)?);
+        if self.archs.is_empty() {
+            return Err(Error::NoArch);
+        }
+        let work_dir = shared_work_dir(&out_dir);
+        let mut files = String::new();
+        for &arch in &self.archs {
+            let compiled = self.compile(arch, &work_dir)?;
+            compiled.inputs.iter().for_each(|input| println!("cargo::rerun-if-changed={}", input.display()));
+            compiled.warnings.lines().for_each(|line| println!("cargo::warning={line}"));
+            let path = out_dir.join(format!("{name}.{arch}.ptx"));
+            fs::write(&path, compiled.ptx).map_err(Error::io(&path))?;
+            let _ = write!(files, "include_str!({path:?}), ");
+        }
+        let list = out_dir.join(format!("{name}.ptx.rs"));
+        fs::write(&list, format!("&[{files}]")).map_err(Error::io(&list))
+    }
+
+    /// Compiles for one architecture. `work_dir` keeps what makes the next call quick.
+    ///
+    /// # Errors
+    ///
+    /// If `rust-src` is not installed, the folder holds no crate, or the crate does not compile.
+    pub fn compile(&self, arch: Arch, work_dir: &Path) -> Result<Compiled, Error> {
+        if let Some(threads) = self.max_threads.filter(|threads| !(1..=1024).contains(threads)) {
+            return Err(Error::MaxThreads(threads));
+        }
+        let compiled = cargo::compile(&self.crate_dir, &self.features, arch, work_dir)?;
+        Ok(Compiled { ptx: ptx::finish(&compiled.ptx, arch, self.max_threads), ..compiled })
+    }
+}
+
+/// One folder for all build scripts and profiles, so that `core` is compiled for the GPU once.
+fn shared_work_dir(out_dir: &Path) -> PathBuf {
+    let target_dir = out_dir.ancestors().find(|dir| dir.join("CACHEDIR.TAG").exists());
+    target_dir.unwrap_or(out_dir).join("symfuse-device")
+}

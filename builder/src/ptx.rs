@@ -1,0 +1,55 @@
+//! Puts into LLVM's PTX what rustc cannot say: the architecture and the launch bounds.
+
+use crate::Arch;
+
+/// What `kernel!` leaves in the body of an entry that has `#[max_threads]`.
+const BOUND_MARKER: &str = "// symfuse max_threads ";
+
+pub(crate) fn finish(ptx: &str, arch: Arch, default_bound: Option<u32>) -> String {
+    let mut lines: Vec<String> = Vec::new();
+    // Where the current entry's body opens, and whether that is still to come.
+    let (mut body_start, mut in_signature) = (None, false);
+    let open_body = |bound: &str| format!(".maxntid {bound}, 1, 1\n{{");
+
+    for line in ptx.lines() {
+        let text = line.trim();
+        if text.starts_with(".version ") {
+            lines.push(format!(".version {}", arch.ptx_version()));
+        } else if text.starts_with(".target ") {
+            lines.push(format!(".target {arch}"));
+        } else if in_signature && text == "{" {
+            (body_start, in_signature) = (Some(lines.len()), false);
+            lines.push(default_bound.map_or_else(|| line.to_owned(), |bound| open_body(&bound.to_string())));
+        } else if let Some((bound, start)) = text.strip_prefix(BOUND_MARKER).zip(body_start) {
+            lines[start] = open_body(bound);
+        } else if !text.is_empty() && !text.starts_with("//") {
+            in_signature |= text.starts_with(".visible .entry ");
+            lines.push(line.to_owned());
+        }
+    }
+    lines.join("\n") + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TWO_ENTRIES: &str = "\
+.version 7.0\n.target sm_80\n\
+.visible .entry bound(\n.param .u32 a\n)\n{\n\t// symfuse max_threads 256\n{\n}\nret;\n}\n\
+.visible .entry free()\n{\nret;\n}\n";
+
+    #[test]
+    fn a_kernels_own_bound_beats_the_default() {
+        let ptx = finish(TWO_ENTRIES, Arch::Sm90, Some(64));
+        assert!(ptx.contains(")\n.maxntid 256, 1, 1\n{\n{\n}\nret;"), "{ptx}");
+        assert!(ptx.contains("free()\n.maxntid 64, 1, 1\n{"), "{ptx}");
+    }
+
+    #[test]
+    fn an_entry_without_a_bound_gets_none() {
+        let ptx = finish(TWO_ENTRIES, Arch::Sm100f, None);
+        assert!(ptx.starts_with(".version 8.8\n.target sm_100f\n"), "{ptx}");
+        assert!(ptx.contains("free()\n{"), "{ptx}");
+    }
+}

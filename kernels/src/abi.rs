@@ -1,0 +1,114 @@
+//! The plain layouts behind the handles that cross the launch boundary. The host crate fills them
+//! in; they are not part of the public interface.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The first 32 bytes of what an `ncclWindow_t` points to, the same in every NCCL version.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct NcclWindow {
+    pub host_handle: u64,
+    pub flat_base: u64,
+    pub lsa_rank: u32,
+    pub world_rank: u32,
+    pub stride_4g: u32,
+    pub multicast_offset_4k: u32,
+}
+
+/// A window by value, so that a kernel needs no load to find an address.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Window {
+    /// Where LSA rank 0's part is mapped. Rank `p`'s is `p * stride_4g` times 4 GiB further on.
+    pub flat_base: u64,
+    pub bytes: u64,
+    pub stride_4g: u32,
+    pub multicast_offset_4k: u32,
+    pub lsa_rank: u32,
+    pub lsa_size: u32,
+}
+
+impl Window {
+    /// NCCL's window knows neither its length nor its team's size, so the caller adds them.
+    #[inline(always)]
+    pub fn new(nccl: NcclWindow, bytes: u64, lsa_size: u32) -> Self {
+        let NcclWindow { flat_base, lsa_rank, stride_4g, multicast_offset_4k, .. } = nccl;
+        Self { flat_base, bytes, stride_4g, multicast_offset_4k, lsa_rank, lsa_size }
+    }
+
+    /// The address of the first byte of `lsa_rank`'s part.
+    #[inline(always)]
+    pub fn base_of(&self, lsa_rank: u32) -> u64 {
+        self.flat_base.wrapping_add(u64::from(lsa_rank.wrapping_mul(self.stride_4g)) << 32)
+    }
+}
+
+/// What kernels need of `ncclDevComm`, in a layout that does not change with NCCL's version.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct DevComm {
+    /// NCCL's resource window. It also tells the LSA rank and size.
+    pub resources: Window,
+    /// Where the barrier state starts in `resources`, in bytes.
+    pub barrier_offset: u64,
+    /// Zero without multimem.
+    pub multicast_base: u64,
+    /// The address of this rank's [`FaultSink`].
+    pub fault_sink: u64,
+    pub timeout_ns: u64,
+    pub rank: u32,
+    pub size: u32,
+    pub barriers: u32,
+    pub reserved: u32,
+}
+
+/// How many 32-bit words of state NCCL's LSA barriers take on each rank.
+pub const fn barrier_words(barriers: u32, lsa_size: u32) -> u64 {
+    (3 + lsa_size as u64) * barriers as u64
+}
+
+/// Lets the first fault of a rank through. It is in device memory, where polling is cheap.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct FaultSink {
+    pub failed: u32,
+    pub reserved: u32,
+    /// The address of the [`FaultRecord`].
+    pub record: u64,
+}
+
+/// The first fault. It is in host memory, where the host can look without a CUDA call.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct FaultRecord {
+    /// Written last; zero until then.
+    pub kind: u32,
+    pub block: u32,
+    pub details: [u64; 2],
+}
+
+impl FaultRecord {
+    /// The fault, if there has been one.
+    pub fn decode(self) -> Option<crate::Fault> {
+        crate::Fault::from_record(self)
+    }
+}
+
+/// The global variable of each module in which the host puts the address of the [`FaultSink`].
+pub const FAULT_SINK_SYMBOL: &core::ffi::CStr = c"symfuse_fault_sink";
+
+/// The multicast base address that the emulated switch understands: the flat range's own base,
+/// with its shape in the 16 bits that no real address uses.
+pub const fn emulated_multicast_base(flat_base: u64, stride_4g: u8, lsa_size: u8) -> u64 {
+    flat_base | (stride_4g as u64) << 48 | (lsa_size as u64) << 56
+}
+
+/// Leaves a comment in the PTX, which the builder turns into the entry's `.maxntid`: rustc has no
+/// way to state launch bounds.
+#[cfg(target_arch = "nvptx64")]
+#[inline(always)]
+pub fn mark_max_threads<const THREADS: u32>() {
+    const { assert!(THREADS >= 1 && THREADS <= 1024, "a block has from 1 to 1024 threads") };
+    // SAFETY: a comment.
+    unsafe { core::arch::asm!("// symfuse max_threads {}", const THREADS, options(nomem, nostack)) }
+}

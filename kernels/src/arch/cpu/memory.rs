@@ -1,0 +1,85 @@
+//! Loads and stores that stop the kernel where the hardware would fault, and count remote bytes.
+
+use core::sync::atomic::{AtomicU32, Ordering, fence};
+
+use super::thread::{exit, with_current};
+use crate::fault::{self, FaultKind};
+use crate::pack::{PACK_BYTES, Pack};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    Load,
+    Store,
+}
+
+/// Returns only if the access is aligned and inside memory that the kernel may use.
+fn admit(address: u64, bytes: u64, access: Access) {
+    with_current(|thread| {
+        let machine = &thread.launch.machine;
+        let owner = machine.owner(address, bytes);
+        let problem = if !address.is_multiple_of(bytes) {
+            FaultKind::Misaligned
+        } else if let Some(owner) = owner {
+            if owner != machine.rank {
+                let traffic = &thread.launch.traffic;
+                let counter = if access == Access::Load { &traffic.loaded } else { &traffic.stored };
+                counter.set(counter.get() + bytes);
+            }
+            return;
+        } else if thread.stack.contains(&address) || machine.private.iter().any(|range| range.contains(&address)) {
+            return;
+        } else {
+            FaultKind::BadAddress
+        };
+        fault::raise(problem, [address, bytes]);
+        exit()
+    });
+}
+
+pub unsafe fn load_pack<const GLOBAL: bool>(address: u64) -> Pack {
+    admit(address, PACK_BYTES, Access::Load);
+    // SAFETY: admitted, and the caller rules out races.
+    unsafe { (address as *const Pack).read() }
+}
+
+pub unsafe fn store_pack<const GLOBAL: bool>(address: u64, pack: Pack) {
+    admit(address, PACK_BYTES, Access::Store);
+    // SAFETY: admitted, and the caller rules out races.
+    unsafe { (address as *mut Pack).write(pack) }
+}
+
+pub unsafe fn load_bits(address: u64, bytes: u64) -> u64 {
+    admit(address, bytes, Access::Load);
+    let mut bits = [0; 8];
+    // SAFETY: admitted, at most 8 bytes, and the caller rules out races.
+    unsafe { (address as *const u8).copy_to_nonoverlapping(bits.as_mut_ptr(), bytes as usize) };
+    u64::from_le_bytes(bits)
+}
+
+pub unsafe fn store_bits(address: u64, bytes: u64, bits: u64) {
+    admit(address, bytes, Access::Store);
+    // SAFETY: admitted, at most 8 bytes, and the caller rules out races.
+    unsafe { (address as *mut u8).copy_from_nonoverlapping(bits.to_le_bytes().as_ptr(), bytes as usize) }
+}
+
+fn flag<'launch>(address: u64, access: Access) -> &'launch AtomicU32 {
+    admit(address, 4, access);
+    // SAFETY: admitted memory outlives the launch, and flags are only accessed atomically.
+    unsafe { AtomicU32::from_ptr(address as *mut u32) }
+}
+
+pub unsafe fn load_flag<const ACQUIRE: bool>(address: u64) -> u32 {
+    flag(address, Access::Load).load(if ACQUIRE { Ordering::Acquire } else { Ordering::Relaxed })
+}
+
+pub unsafe fn store_flag(address: u64, value: u32) {
+    flag(address, Access::Store).store(value, Ordering::Relaxed);
+}
+
+pub unsafe fn add_to_flag(address: u64, value: u32) -> u32 {
+    flag(address, Access::Store).fetch_add(value, Ordering::Relaxed)
+}
+
+pub fn release_fence() {
+    fence(Ordering::AcqRel);
+}

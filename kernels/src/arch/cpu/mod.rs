@@ -1,0 +1,7 @@
+//! The CPU back end: each GPU thread is a coroutine, and each access is checked.
+
+pub mod math;
+pub mod memory;
+#[allow(missing_docs)]
+pub mod simulator;
+pub mod thread;

@@ -1,0 +1,207 @@
+//! Runs one rank's launch on the calling thread. The host crate drives it; it is not part of the
+//! public interface.
+//!
+//! Blocks start in order, one at a time, which keeps few stacks alive. When every started thread
+//! has only polled for a while, the next block joins them, in case it is the one they wait for.
+
+use core::cell::Cell;
+use core::ops::Range;
+use std::collections::{BTreeMap, VecDeque};
+use std::format;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::string::{String, ToString};
+use std::time::{Duration, Instant};
+use std::vec::Vec;
+
+use corosensei::stack::{DefaultStack, Stack};
+use corosensei::{Coroutine, CoroutineResult};
+
+use super::thread::{GpuThread, clear_current};
+
+const STACK_BYTES: usize = 256 << 10;
+/// Each stack takes two of the 65,530 mappings that Linux allows a process by default.
+const MAX_STARTED_THREADS: u32 = 2048;
+const PATIENCE: Duration = Duration::from_millis(50);
+
+/// The memory that one rank's kernels may touch.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub rank: u64,
+    pub ranks: u64,
+    /// Rank `r`'s memory starts at `flat_base + r * stride`.
+    pub flat_base: u64,
+    pub stride: u64,
+    /// The live windows, as offsets into each rank's memory.
+    pub windows: Vec<Range<u64>>,
+    /// The addresses of other memory, such as the fault sink and its record.
+    pub private: Vec<Range<u64>>,
+    pub fault_sink: u64,
+}
+
+impl Machine {
+    /// The rank whose window holds these bytes. As on the hardware, the word that holds a
+    /// window's last byte is mapped whole.
+    pub(super) fn owner(&self, address: u64, bytes: u64) -> Option<u64> {
+        let flat = address.checked_sub(self.flat_base)?;
+        let (rank, offset) = (flat / self.stride, flat % self.stride);
+        let holds = |window: &Range<u64>| window.contains(&offset) && offset + bytes <= window.end.next_multiple_of(4);
+        (rank < self.ranks && self.windows.iter().any(holds)).then_some(rank)
+    }
+}
+
+/// Bytes that a launch moved to and from other ranks.
+#[derive(Debug, Default)]
+pub struct Traffic {
+    pub loaded: Cell<u64>,
+    pub stored: Cell<u64>,
+}
+
+/// One kernel launch of one rank.
+pub struct Launch<'a> {
+    pub machine: &'a Machine,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub body: &'a dyn Fn(),
+    pub traffic: Traffic,
+}
+
+/// The threads of a block that synchronise together.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Group {
+    Warps { id: u32 },
+    Lanes { warp: u32, mask: u32 },
+}
+
+/// Why a thread hands control back.
+pub(super) enum Pause {
+    Sync {
+        group: Group,
+        threads: u32,
+        vote: bool,
+    },
+    Poll,
+    /// It has reported a fault that ends the launch.
+    Stop,
+}
+
+struct Task {
+    block: u32,
+    /// What the thread is resumed with.
+    vote: bool,
+    coroutine: Coroutine<bool, Pause, ()>,
+}
+
+/// Runs launches, and keeps their stacks for the next one.
+#[derive(Default)]
+pub struct Simulator {
+    spare_stacks: Vec<DefaultStack>,
+    ready: VecDeque<Task>,
+    syncing: BTreeMap<(u32, Group), Vec<Task>>,
+}
+
+impl Simulator {
+    /// Runs `launch` to its end or to a fault, which goes to the machine's sink.
+    ///
+    /// # Errors
+    ///
+    /// What a GPU could not have reported: a panic's text, a deadlock, or a lack of stacks.
+    pub fn run(&mut self, launch: &Launch<'_>) -> Result<(), String> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.schedule(launch)));
+        clear_current();
+        let syncing = core::mem::take(&mut self.syncing).into_values().flatten();
+        for mut task in self.ready.drain(..).chain(syncing) {
+            // SAFETY: nothing outside a kernel's stack points into it. As on a GPU, an aborted
+            // thread runs no destructors.
+            unsafe { task.coroutine.force_reset() };
+        }
+        outcome.unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Err(format!("the kernel panicked: {}", text.unwrap_or("no message")))
+        })
+    }
+
+    fn schedule(&mut self, launch: &Launch<'_>) -> Result<(), String> {
+        let threads: u32 = launch.block.iter().product();
+        let mut blocks = 0..launch.grid.iter().product();
+        let (mut alive, mut polls, mut polling_since) = (0, 0, None);
+        loop {
+            let stalled = polling_since.is_some_and(|since: Instant| since.elapsed() > PATIENCE);
+            if (alive == 0 || stalled && alive + threads <= MAX_STARTED_THREADS)
+                && let Some(block) = blocks.next()
+            {
+                (0..threads).try_for_each(|index| self.start(launch, block, index))?;
+                (alive, polls, polling_since) = (alive + threads, 0, None);
+            }
+            let Some(mut task) = self.ready.pop_front() else {
+                return self.syncing.first_key_value().map_or(Ok(()), |((block, _), waiting)| {
+                    Err(format!(
+                        "{} threads of block {block} wait at a group sync that the rest of their group never \
+                         reaches; every thread of a group must make the same calls",
+                        waiting.len(),
+                    ))
+                });
+            };
+            match task.coroutine.resume(task.vote) {
+                CoroutineResult::Yield(Pause::Poll) => {
+                    self.ready.push_back(task);
+                    polls += 1;
+                    if polls >= self.ready.len() {
+                        polls = 0;
+                        idle(*polling_since.get_or_insert_with(Instant::now));
+                    }
+                    continue;
+                }
+                CoroutineResult::Yield(Pause::Sync { group, threads, vote }) => {
+                    self.join(Task { vote, ..task }, group, threads);
+                }
+                CoroutineResult::Yield(Pause::Stop) => {
+                    self.ready.push_back(task);
+                    return Ok(());
+                }
+                CoroutineResult::Return(()) => {
+                    self.spare_stacks.push(task.coroutine.into_stack());
+                    alive -= 1;
+                }
+            }
+            (polls, polling_since) = (0, None);
+        }
+    }
+
+    fn start(&mut self, launch: &Launch<'_>, block: u32, index: u32) -> Result<(), String> {
+        let stack = self.spare_stacks.pop().map_or_else(|| DefaultStack::new(STACK_BYTES), Ok).map_err(|error| {
+            "no stack for a simulated thread; use fewer ranks or smaller blocks: ".to_string() + &error.to_string()
+        })?;
+        let addresses = stack.limit().get() as u64..stack.base().get() as u64;
+        let launch = core::ptr::from_ref(launch).cast::<()>();
+        let coroutine = Coroutine::with_stack(stack, move |yielder, _| {
+            // SAFETY: `run` borrows the launch until every coroutine has ended or been reset.
+            let launch = unsafe { &*launch.cast::<Launch<'_>>() };
+            let thread = GpuThread { launch, block, index, stack: addresses, yielder };
+            thread.make_current();
+            (launch.body)();
+        });
+        self.ready.push_back(Task { block, vote: true, coroutine });
+        Ok(())
+    }
+
+    fn join(&mut self, task: Task, group: Group, threads: u32) {
+        let key = (task.block, group);
+        let waiting = self.syncing.entry(key).or_default();
+        waiting.push(task);
+        if waiting.len() == threads as usize {
+            let vote = waiting.iter().all(|task| task.vote);
+            // Last in, first out: a kernel that relies on the order of its threads should fail.
+            self.ready.extend(waiting.drain(..).rev().map(|task| Task { vote, ..task }));
+            self.syncing.remove(&key);
+        }
+    }
+}
+
+/// Gives the core to the other ranks, which may be more than there are cores.
+fn idle(since: Instant) {
+    if since.elapsed() < Duration::from_millis(2) {
+        std::thread::yield_now();
+    } else {
+        std::thread::sleep(Duration::from_micros(50));
+    }
+}

@@ -1,0 +1,116 @@
+//! The running GPU thread: its place in the grid, and its way back to the scheduler.
+
+use core::cell::Cell;
+use core::ops::Range;
+use core::ptr;
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use corosensei::Yielder;
+
+use super::simulator::{Group, Launch, Pause};
+
+pub(super) struct GpuThread<'a> {
+    pub launch: &'a Launch<'a>,
+    pub block: u32,
+    pub index: u32,
+    pub stack: Range<u64>,
+    pub yielder: &'a Yielder<bool, Pause>,
+}
+
+std::thread_local! {
+    /// Null except while a GPU thread runs.
+    static CURRENT: Cell<*const ()> = const { Cell::new(ptr::null()) };
+}
+
+impl GpuThread<'_> {
+    pub fn make_current(&self) {
+        CURRENT.set(ptr::from_ref(self).cast());
+    }
+
+    /// Lets other threads run. After a group sync, returns the group's vote.
+    pub fn pause(&self, why: Pause) -> bool {
+        // A barrier dropped by a panic must not wait for threads that will never come.
+        if std::thread::panicking() {
+            return false;
+        }
+        let vote = self.yielder.suspend(why);
+        self.make_current();
+        vote
+    }
+}
+
+pub(super) fn clear_current() {
+    CURRENT.set(ptr::null());
+}
+
+pub(super) fn with_current<R>(action: impl FnOnce(&GpuThread<'_>) -> R) -> R {
+    // SAFETY: the pointer is set only while the coroutine whose stack holds the thread is running.
+    let thread = unsafe { CURRENT.get().cast::<GpuThread<'_>>().as_ref() };
+    action(thread.expect("device functions work only inside a kernel: declare one with `kernel!` and launch it"))
+}
+
+fn unflatten(index: u32, [x, y, _]: [u32; 3]) -> [u32; 3] {
+    [index % x, index / x % y, index / x / y]
+}
+
+pub fn thread_index() -> [u32; 3] {
+    with_current(|thread| unflatten(thread.index, thread.launch.block))
+}
+
+pub fn block_shape() -> [u32; 3] {
+    with_current(|thread| thread.launch.block)
+}
+
+pub fn block_index() -> [u32; 3] {
+    with_current(|thread| unflatten(thread.block, thread.launch.grid))
+}
+
+pub fn grid_shape() -> [u32; 3] {
+    with_current(|thread| thread.launch.grid)
+}
+
+pub unsafe fn sync_warps(id: u32, threads: u32) {
+    // SAFETY: the same contract.
+    unsafe { vote_warps(id, threads, true) };
+}
+
+pub unsafe fn vote_warps(id: u32, threads: u32, vote: bool) -> bool {
+    with_current(|thread| thread.pause(Pause::Sync { group: Group::Warps { id }, threads, vote }))
+}
+
+pub unsafe fn sync_lanes(mask: u32) {
+    // SAFETY: the same contract.
+    unsafe { vote_lanes(mask, true) };
+}
+
+pub unsafe fn vote_lanes(mask: u32, vote: bool) -> bool {
+    with_current(|thread| {
+        let group = Group::Lanes { warp: thread.index / 32, mask };
+        thread.pause(Pause::Sync { group, threads: mask.count_ones(), vote })
+    })
+}
+
+pub fn now_ns() -> u64 {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed().as_nanos() as u64
+}
+
+pub fn relax() {
+    with_current(|thread| thread.pause(Pause::Poll));
+}
+
+/// Ends the launch after this thread has reported a fault.
+pub fn exit() -> ! {
+    loop {
+        with_current(|thread| thread.yielder.suspend(Pause::Stop));
+    }
+}
+
+pub fn keep_rolled() {}
+
+pub use core::convert::{identity as opaque, identity as opaque_32};
+
+pub fn fault_sink() -> u64 {
+    with_current(|thread| thread.launch.machine.fault_sink)
+}

@@ -1,0 +1,82 @@
+//! Every instruction that differs between the GPU and the CPU back end. All code above this layer
+//! is the same on both.
+//!
+//! Memory functions take addresses as integers, so that no reference to peer memory can exist.
+//! Their contract: the address is valid for the access and aligned to its size.
+
+#[cfg(not(target_arch = "nvptx64"))]
+pub mod cpu;
+#[cfg(target_arch = "nvptx64")]
+mod ptx;
+
+#[cfg(not(target_arch = "nvptx64"))]
+use cpu as back_end;
+#[cfg(target_arch = "nvptx64")]
+use ptx as back_end;
+
+pub use back_end::{math, memory, thread};
+
+use crate::pack::Pack;
+
+// Where the hardware lacks an instruction, the GPU shares the CPU's portable code.
+#[cfg_attr(any(not(target_arch = "nvptx64"), symfuse_lacks = "fp8"), path = "portable/fp8.rs")]
+#[cfg_attr(all(target_arch = "nvptx64", not(symfuse_lacks = "fp8")), path = "ptx/fp8.rs")]
+pub mod fp8;
+
+#[cfg_attr(any(not(target_arch = "nvptx64"), symfuse_lacks = "int16x2"), path = "portable/int16x2.rs")]
+#[cfg_attr(all(target_arch = "nvptx64", not(symfuse_lacks = "int16x2")), path = "ptx/int16x2.rs")]
+pub mod int16x2;
+
+#[cfg(not(symfuse_lacks = "multimem"))]
+#[cfg_attr(any(not(target_arch = "nvptx64"), feature = "emulated-switch"), path = "portable/switch.rs")]
+#[cfg_attr(all(target_arch = "nvptx64", not(feature = "emulated-switch")), path = "ptx/switch.rs")]
+pub mod switch;
+
+/// A type that this architecture can store through the switch.
+pub trait SwitchStore {
+    unsafe fn multicast_pack(address: u64, pack: Pack);
+    /// Stores the low 4 or 8 bytes of `bits`.
+    unsafe fn multicast_word(address: u64, bytes: u64, bits: u64);
+    /// Stores 1 or 2 bytes with an ordinary instruction, which PTX leaves undefined on a multicast
+    /// address. On sm_90 `multimem.st` assembles to the same store.
+    unsafe fn multicast_undefined(address: u64, bytes: u64, bits: u64);
+}
+
+/// A type that this architecture's switch can add.
+pub trait SwitchAdd {
+    /// The sum over all ranks of 16 bytes.
+    unsafe fn load_sum_pack(address: u64) -> Pack;
+    /// The sum over all ranks of 4 bytes, or of 8 for a 64-bit type.
+    unsafe fn load_sum_word(address: u64) -> u64;
+}
+
+/// Runs `$body` for each `$index` below the constant `$count`, which is at most 16.
+///
+/// On the GPU the copies are written out: an array stays in registers only if every index into it
+/// is a constant, and the optimiser gives up on unrolling large bodies.
+#[cfg(target_arch = "nvptx64")]
+macro_rules! unrolled {
+    ($index:ident < $count:expr => $body:block) => {
+        unrolled!(@copies $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    (@copies $index:ident, $count:expr, $body:block, $($value:literal)*) => {{
+        let mut body = $crate::arch::inlined(#[inline(always)] |$index: usize| $body);
+        $(if const { $value < $count } { body($value) })*
+    }};
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+macro_rules! unrolled {
+    ($index:ident < $count:expr => $body:block) => {
+        (0..$count).for_each(|$index: usize| $body)
+    };
+}
+
+pub(crate) use unrolled;
+
+/// A closure can carry an attribute only where it is an argument.
+#[cfg(target_arch = "nvptx64")]
+#[inline(always)]
+pub fn inlined(body: impl FnMut(usize)) -> impl FnMut(usize) {
+    body
+}

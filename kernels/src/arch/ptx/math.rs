@@ -1,0 +1,63 @@
+//! Floating-point arithmetic and conversions. Pairs of 16-bit floats travel as `u32`.
+
+use core::arch::asm;
+
+super::binary_instructions! {
+    add_f32: f32 = "add.rn.f32";
+    mul_f32: f32 = "mul.rn.f32";
+    min_f32: f32 = "min.f32";
+    max_f32: f32 = "max.f32";
+    add_f16x2: u32 = "add.rn.f16x2";
+    mul_f16x2: u32 = "mul.rn.f16x2";
+    min_f16x2: u32 = "min.f16x2";
+    max_f16x2: u32 = "max.f16x2";
+    min_bf16x2: u32 = "min.bf16x2";
+    max_bf16x2: u32 = "max.bf16x2";
+}
+
+#[inline(always)]
+pub fn add_f64(a: f64, b: f64) -> f64 {
+    a + b
+}
+
+#[inline(always)]
+pub fn mul_f64(a: f64, b: f64) -> f64 {
+    a * b
+}
+
+#[inline(always)]
+pub fn widen_f16x2(pair: u32) -> [f32; 2] {
+    let (low, high);
+    // SAFETY: the instructions touch registers only.
+    unsafe {
+        asm!(
+            "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {}; cvt.f32.f16 {}, l; cvt.f32.f16 {}, h; }}",
+            in(reg32) pair, out(reg32) low, out(reg32) high,
+            options(pure, nomem, nostack),
+        );
+    }
+    [low, high]
+}
+
+macro_rules! narrowing {
+    ($($name:ident = $instruction:literal;)*) => {$(
+        #[inline(always)]
+        pub fn $name([low, high]: [f32; 2]) -> u32 {
+            let pair;
+            // SAFETY: the instruction touches registers only.
+            unsafe {
+                asm!(
+                    concat!($instruction, " {}, {}, {};"),
+                    out(reg32) pair, in(reg32) high, in(reg32) low,
+                    options(pure, nomem, nostack),
+                );
+            }
+            pair
+        }
+    )*};
+}
+
+narrowing! {
+    narrow_f16x2 = "cvt.rn.f16x2.f32";
+    narrow_bf16x2 = "cvt.rn.bf16x2.f32";
+}

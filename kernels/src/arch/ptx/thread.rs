@@ -1,0 +1,160 @@
+//! A thread's place in the grid, group synchronisation and the clock.
+
+use core::arch::asm;
+
+macro_rules! special_xyz {
+    ($register:literal) => {{
+        let (x, y, z): (u32, u32, u32);
+        // SAFETY: these special registers are constant for the life of a thread.
+        unsafe {
+            asm!(concat!("mov.u32 {}, %", $register, ".x;"), out(reg32) x, options(pure, nomem, nostack));
+            asm!(concat!("mov.u32 {}, %", $register, ".y;"), out(reg32) y, options(pure, nomem, nostack));
+            asm!(concat!("mov.u32 {}, %", $register, ".z;"), out(reg32) z, options(pure, nomem, nostack));
+        }
+        [x, y, z]
+    }};
+}
+
+#[inline(always)]
+pub fn thread_index() -> [u32; 3] {
+    special_xyz!("tid")
+}
+
+#[inline(always)]
+pub fn block_shape() -> [u32; 3] {
+    special_xyz!("ntid")
+}
+
+#[inline(always)]
+pub fn block_index() -> [u32; 3] {
+    special_xyz!("ctaid")
+}
+
+#[inline(always)]
+pub fn grid_shape() -> [u32; 3] {
+    special_xyz!("nctaid")
+}
+
+// The `barrier` forms, unlike `bar`, stay right if the compiler duplicates them into branches.
+
+/// Waits for `threads` threads, from the start of a warp, at hardware barrier `id`.
+#[inline(always)]
+pub unsafe fn sync_warps(id: u32, threads: u32) {
+    // SAFETY: the caller brings all the threads here.
+    unsafe { asm!("barrier.sync {}, {};", in(reg32) id, in(reg32) threads.next_multiple_of(32), options(nostack)) }
+}
+
+/// Like [`sync_warps`], and tells whether all the threads voted `true`.
+#[inline(always)]
+pub unsafe fn vote_warps(id: u32, threads: u32, vote: bool) -> bool {
+    let all: u32;
+    // SAFETY: the caller brings all the threads here.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {vote}, 0;",
+            "barrier.red.and.pred p, {id}, {threads}, p; selp.u32 {all}, 1, 0, p; }}",
+            vote = in(reg32) u32::from(vote),
+            id = in(reg32) id,
+            threads = in(reg32) threads.next_multiple_of(32),
+            all = out(reg32) all,
+            options(nostack),
+        );
+    }
+    all != 0
+}
+
+/// Waits for the lanes of this warp that are in `mask`.
+#[inline(always)]
+pub unsafe fn sync_lanes(mask: u32) {
+    // SAFETY: the caller brings all the lanes here.
+    unsafe { asm!("bar.warp.sync {};", in(reg32) mask, options(nostack)) }
+}
+
+/// Like [`sync_lanes`], and tells whether all the lanes voted `true`.
+#[inline(always)]
+pub unsafe fn vote_lanes(mask: u32, vote: bool) -> bool {
+    let all: u32;
+    // SAFETY: the caller brings all the lanes here.
+    unsafe {
+        // A vote alone does not order memory.
+        sync_lanes(mask);
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {vote}, 0;",
+            "vote.sync.all.pred p, p, {mask}; selp.u32 {all}, 1, 0, p; }}",
+            vote = in(reg32) u32::from(vote),
+            mask = in(reg32) mask,
+            all = out(reg32) all,
+            options(nostack),
+        );
+    }
+    all != 0
+}
+
+#[inline(always)]
+pub fn now_ns() -> u64 {
+    let now;
+    // SAFETY: reads a special register.
+    unsafe { asm!("mov.u64 {}, %globaltimer;", out(reg64) now, options(nostack)) };
+    now
+}
+
+/// Called between two polls. The hardware switches warps by itself.
+#[inline(always)]
+pub fn relax() {}
+
+/// Keeps the loop that this starts rolled: copies of a cold or short loop only cost registers.
+#[inline(always)]
+pub fn keep_rolled() {
+    // SAFETY: a directive, not an instruction.
+    unsafe { asm!(".pragma \"nounroll\";", options(nomem, nostack)) }
+}
+
+/// Hides where a value came from. Otherwise the optimiser gives each address made from a loop
+/// counter a register and a counter of its own.
+#[inline(always)]
+pub fn opaque(value: u64) -> u64 {
+    let copy;
+    // SAFETY: a register copy.
+    unsafe { asm!("mov.b64 {}, {};", out(reg64) copy, in(reg64) value, options(pure, nomem, nostack)) };
+    copy
+}
+
+#[inline(always)]
+pub fn opaque_32(value: u32) -> u32 {
+    let copy;
+    // SAFETY: a register copy.
+    unsafe { asm!("mov.b32 {}, {};", out(reg32) copy, in(reg32) value, options(pure, nomem, nostack)) };
+    copy
+}
+
+#[unsafe(export_name = "symfuse_fault_sink")]
+static mut FAULT_SINK: u64 = 0;
+
+/// The address of this rank's fault sink.
+///
+/// A program that loads the PTX by itself gives none. The kernel then traps, which is the only
+/// other way to be heard.
+#[inline(always)]
+pub fn fault_sink() -> u64 {
+    // SAFETY: only the host writes the variable, before any launch.
+    let sink = unsafe { (&raw const FAULT_SINK).read_volatile() };
+    if sink == 0 {
+        // SAFETY: ends the kernel.
+        unsafe { asm!("trap;", options(noreturn, nostack)) }
+    }
+    sink
+}
+
+/// Ends this thread after it has reported a fault. Unlike a trap, it leaves the CUDA context alive.
+#[inline(always)]
+pub fn exit() -> ! {
+    // SAFETY: ends the thread.
+    unsafe { asm!("exit;", options(noreturn, nostack)) }
+}
+
+#[cfg(symfuse_builder)]
+#[panic_handler]
+fn report_panic(_: &core::panic::PanicInfo<'_>) -> ! {
+    crate::fault::raise(crate::FaultKind::Panic, [0, 0]);
+    exit()
+}

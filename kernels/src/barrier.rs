@@ -1,0 +1,289 @@
+//! The barrier between matching groups of threads on the ranks of a team.
+//!
+//! Its state is NCCL's, so Rust and C++ kernels can take turns on one barrier. With `N` barriers
+//! and `n` ranks, each rank holds these 32-bit words for index `k`:
+//!
+//! | Word | Holds | Written by |
+//! |---|---|---|
+//! | `k` | the multimem epoch | its owner, on closing |
+//! | `N + k` | the unicast epoch | its owner, on closing |
+//! | `2N + k` | the multimem arrivals | every rank, through the switch |
+//! | `3N + kn + j` | the last epoch that rank `j` arrived at | rank `j` |
+
+use core::fmt;
+
+#[cfg(not(symfuse_lacks = "multimem"))]
+use crate::arch::switch;
+use crate::arch::{memory, thread};
+use crate::fault::{self, FaultKind};
+use crate::{Coop, DevComm, Team, abi, checks};
+
+/// The clock and the fault flag cost more than a poll, so they are read only this often.
+const POLLS_PER_LOOK: u32 = if cfg!(target_arch = "nvptx64") { 256 } else { 8 };
+
+/// A peer did not arrive in time, or this rank has failed in another way.
+///
+/// The host has been told the cause. The kernel should end without touching peers' memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Timeout;
+
+impl fmt::Display for Timeout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the barrier gave up waiting")
+    }
+}
+
+impl core::error::Error for Timeout {}
+
+/// An open barrier. Dropping it saves its epoch for the next kernel.
+///
+/// Every wait ends by the communicator's timeout, and all threads of the group get the same
+/// outcome. After a fault a rank never arrives again, so no peer can mistake a later kernel's
+/// arrival for the one it waits for.
+#[doc(alias = "ncclLsaBarrierSession")]
+#[derive(Debug)]
+pub struct LsaBarrier<C: Coop> {
+    coop: C,
+    comm: abi::DevComm,
+    team: Team,
+    index: u32,
+    multimem: bool,
+    epoch: u32,
+    failed: bool,
+}
+
+impl<C: Coop> LsaBarrier<C> {
+    /// Opens barrier `index` for the LSA team. The block's index is the usual choice.
+    ///
+    /// # Safety
+    ///
+    /// - `comm` is the one that this kernel was launched with, and `index` is below its barriers.
+    /// - Every thread of `coop` makes this call and every later one, the drop included.
+    /// - One group per rank has `index` open at a time.
+    /// - Each `arrive` is followed by one `wait` before the next `arrive` or the drop.
+    #[inline(always)]
+    pub unsafe fn open(coop: C, comm: &DevComm, index: u32) -> Self {
+        // SAFETY: the same contract.
+        unsafe { Self::start(coop, comm, comm.lsa_team(), index, false) }
+    }
+
+    /// Opens barrier `index` for a part of the LSA team. Disjoint teams may share an index.
+    ///
+    /// # Safety
+    ///
+    /// As for [`open`](Self::open). A rank uses an index with the same team every time.
+    #[inline(always)]
+    pub unsafe fn open_for(coop: C, comm: &DevComm, team: Team, index: u32) -> Self {
+        // SAFETY: the same contract.
+        unsafe { Self::start(coop, comm, team, index, false) }
+    }
+
+    /// Opens barrier `index` so that arriving is one multicast addition rather than a store to each
+    /// peer. It counts apart from the unicast barrier of that index. It needs sm_90 or later.
+    ///
+    /// # Safety
+    ///
+    /// As for [`open`](Self::open). `comm` has a multicast group.
+    #[cfg(not(symfuse_lacks = "multimem"))]
+    #[inline(always)]
+    pub unsafe fn open_multimem(coop: C, comm: &DevComm, index: u32) -> Self {
+        // SAFETY: the same contract.
+        unsafe { Self::start(coop, comm, comm.lsa_team(), index, true) }
+    }
+
+    #[inline(always)]
+    unsafe fn start(coop: C, &DevComm(comm): &DevComm, team: Team, index: u32, multimem: bool) -> Self {
+        let mut barrier = Self { coop, comm, team, index, multimem, epoch: 0, failed: true };
+        if checks::require(index < comm.barriers, FaultKind::BarrierIndex, [index, comm.barriers])
+            && checks::require(!multimem || comm.multicast_base != 0, FaultKind::NoMultimem, [0u32; 2])
+            && checks::team_is_reachable(team, comm.resources.lsa_rank, comm.resources.lsa_size)
+        {
+            // SAFETY: `comm` is live, and the index is in range.
+            unsafe {
+                barrier.epoch = memory::load_bits(barrier.saved_epoch(), 4) as u32;
+                barrier.failed = fault::has_failed(comm.fault_sink);
+            }
+        }
+        barrier
+    }
+
+    /// Waits for all ranks. What any of their groups wrote before it, all can read after it.
+    ///
+    /// # Errors
+    ///
+    /// [`Timeout`], on every thread of the group.
+    #[inline(always)]
+    pub fn sync(&mut self) -> Result<(), Timeout> {
+        self.arrive();
+        self.wait()
+    }
+
+    /// The first half of [`sync`](Self::sync): publishes the group's earlier accesses and tells the peers.
+    #[inline(always)]
+    pub fn arrive(&mut self) {
+        self.signal::<true>();
+    }
+
+    /// Tells the peers without publishing anything, which saves a fence. At the start of a kernel
+    /// that is enough: earlier kernels' writes are visible already.
+    #[inline(always)]
+    pub fn arrive_relaxed(&mut self) {
+        self.signal::<false>();
+    }
+
+    /// The second half of [`sync`](Self::sync): waits for every peer's arrival, and sees what it published.
+    ///
+    /// # Errors
+    ///
+    /// [`Timeout`], on every thread of the group.
+    #[inline(always)]
+    pub fn wait(&mut self) -> Result<(), Timeout> {
+        self.await_peers::<true>()
+    }
+
+    /// Waits for every peer's arrival, without a promise to see what it published.
+    ///
+    /// # Errors
+    ///
+    /// [`Timeout`], on every thread of the group.
+    #[inline(always)]
+    pub fn wait_relaxed(&mut self) -> Result<(), Timeout> {
+        self.await_peers::<false>()
+    }
+
+    #[inline(always)]
+    fn signal<const RELEASE: bool>(&mut self) {
+        #[cfg(not(symfuse_lacks = "multimem"))]
+        if RELEASE && self.multimem {
+            switch::alias_fence();
+        }
+        // SAFETY: the whole group is here, by the contract of `open`.
+        unsafe { self.coop.sync() };
+        if checks::ENABLED && !self.failed {
+            // A call that a check refused must not look finished to the peers.
+            // SAFETY: `comm` is live.
+            self.failed = unsafe { fault::has_failed(self.comm.fault_sink) };
+        }
+        let signallers = if self.multimem { 1 } else { self.team.size().wrapping_sub(1) };
+        if self.failed || self.coop.thread_rank() >= signallers {
+            return;
+        }
+        if RELEASE {
+            memory::release_fence();
+        }
+        #[cfg(not(symfuse_lacks = "multimem"))]
+        if self.multimem {
+            let window = self.comm.multicast_base + (u64::from(self.comm.resources.multicast_offset_4k) << 12);
+            // SAFETY: the counter is in the resource window, which the multicast group maps.
+            return unsafe { switch::increment(window + self.offset_of_word(2, self.index)) };
+        }
+        let own = self.comm.resources.lsa_rank;
+        self.all_own_peers(|peer| {
+            // SAFETY: the inbox is in the peer's resource window.
+            unsafe { memory::store_flag(self.inbox(peer, own), self.epoch.wrapping_add(1)) };
+            true
+        });
+    }
+
+    #[inline(always)]
+    fn await_peers<const ACQUIRE: bool>(&mut self) -> Result<(), Timeout> {
+        let own = self.comm.resources.lsa_rank;
+        let target = self.epoch.wrapping_add(if self.multimem { self.team.size() } else { 1 });
+        let arrived = if self.failed {
+            false
+        } else if self.multimem {
+            let counter = self.comm.resources.base_of(own) + self.offset_of_word(2, self.index);
+            let missing = |seen: u32| (FaultKind::MultimemTimeout, target.wrapping_sub(seen));
+            self.coop.thread_rank() != 0 || self.poll::<ACQUIRE>(counter, target, missing)
+        } else {
+            let lsa_to_world = self.comm.rank.wrapping_sub(own);
+            self.all_own_peers(|peer| {
+                self.poll::<ACQUIRE>(self.inbox(own, peer), target, |_| (FaultKind::Timeout, peer + lsa_to_world))
+            })
+        };
+        // SAFETY: the whole group is here, by the contract of `open`.
+        self.failed = !unsafe { self.coop.sync_all(arrived) };
+        self.epoch = target;
+        #[cfg(not(symfuse_lacks = "multimem"))]
+        if ACQUIRE && self.multimem {
+            switch::alias_fence();
+        }
+        if self.failed { Err(Timeout) } else { Ok(()) }
+    }
+
+    /// Visits this thread's share of the peers, by LSA rank, starting after this rank.
+    #[inline(always)]
+    fn all_own_peers(&self, visit: impl Fn(u32) -> bool) -> bool {
+        let mut step = self.coop.thread_rank() + 1;
+        while step < self.team.size() {
+            thread::keep_rolled();
+            let ahead = self.team.rank() + step;
+            let member = if ahead < self.team.size() { ahead } else { ahead - self.team.size() };
+            if !visit(self.team.locate(member, self.comm.resources.lsa_rank)) {
+                return false;
+            }
+            step += self.coop.size();
+        }
+        true
+    }
+
+    /// Polls until `word` reaches `target`, or reports whom `blame` finds missing.
+    #[inline(always)]
+    fn poll<const ACQUIRE: bool>(&self, word: u64, target: u32, blame: impl Fn(u32) -> (FaultKind, u32)) -> bool {
+        let (mut polls, mut deadline) = (0u32, None);
+        loop {
+            thread::keep_rolled();
+            // SAFETY: the word is in this rank's resource window.
+            let seen = unsafe { memory::load_flag::<ACQUIRE>(word) };
+            // Epochs wrap, and a peer may be a round ahead.
+            if seen.wrapping_sub(target) as i32 >= 0 {
+                return true;
+            }
+            polls = polls.wrapping_add(1);
+            if polls.is_multiple_of(POLLS_PER_LOOK) {
+                let now = thread::now_ns();
+                let late = now >= *deadline.get_or_insert(now.saturating_add(self.comm.timeout_ns));
+                // SAFETY: `comm` is live. Only a rank's first fault is recorded.
+                unsafe {
+                    if late || fault::has_failed(self.comm.fault_sink) {
+                        let (kind, who) = blame(seen);
+                        fault::raise_to(self.comm.fault_sink, kind, [who.into(), self.index.into()]);
+                        return false;
+                    }
+                }
+            }
+            thread::relax();
+        }
+    }
+
+    #[inline(always)]
+    fn offset_of_word(&self, section: u32, word: u32) -> u64 {
+        self.comm.barrier_offset + 4 * u64::from(section * self.comm.barriers + word)
+    }
+
+    #[inline(always)]
+    fn saved_epoch(&self) -> u64 {
+        let resources = &self.comm.resources;
+        resources.base_of(resources.lsa_rank) + self.offset_of_word(u32::from(!self.multimem), self.index)
+    }
+
+    #[inline(always)]
+    fn inbox(&self, owner: u32, sender: u32) -> u64 {
+        let resources = &self.comm.resources;
+        resources.base_of(owner) + self.offset_of_word(3, self.index * resources.lsa_size + sender)
+    }
+}
+
+impl<C: Coop> Drop for LsaBarrier<C> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the index is in range unless the barrier has failed, and the whole group is here.
+        unsafe {
+            if !self.failed && self.coop.thread_rank() == 0 {
+                memory::store_bits(self.saved_epoch(), 4, self.epoch.into());
+            }
+            self.coop.sync();
+        }
+    }
+}

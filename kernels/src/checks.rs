@@ -1,0 +1,63 @@
+//! Checks of what the contract of the blocks leaves to the caller. The CPU back end always runs
+//! them; on the GPU they are compiled only with the `checks` feature.
+
+use crate::Team;
+use crate::element::Registers;
+use crate::fault::{self, FaultKind};
+use crate::operand::Operand;
+use crate::pointer::Pointer;
+
+pub const ENABLED: bool = cfg!(any(feature = "checks", not(target_arch = "nvptx64")));
+
+/// Reports a fault and returns `false` if checks are on and `holds` is false.
+#[inline(always)]
+pub fn require(holds: bool, kind: FaultKind, [a, b]: [impl Into<u64>; 2]) -> bool {
+    if ENABLED && !holds {
+        fault::raise(kind, [a.into(), b.into()]);
+        return false;
+    }
+    true
+}
+
+#[inline(always)]
+pub fn team_is_reachable(team: Team, lsa_rank: u32, lsa_size: u32) -> bool {
+    let reachable = |member: u32| {
+        let rank = i64::from(lsa_rank) + (i64::from(member) - i64::from(team.rank())) * i64::from(team.stride());
+        (0..i64::from(lsa_size)).contains(&rank)
+    };
+    let holds = team.rank() < team.size() && reachable(0) && reachable(team.size() - 1);
+    require(holds, FaultKind::BadTeam, [team.size(), lsa_size])
+}
+
+/// Whether a call may go ahead. Every thread of the group comes to the same answer.
+#[inline(always)]
+pub fn call(sources: &impl Operand, destinations: &impl Operand, bytes: Option<u64>) -> bool {
+    let counts = [sources.count(), destinations.count()];
+    let length = bytes.unwrap_or(0);
+    require(bytes.is_some(), FaultKind::BadCount, [0u32; 2])
+        && require(counts[0] > 0 && counts[1] > 0, FaultKind::EmptyOperand, counts)
+        && is_aligned_and_in_bounds(sources, length)
+        && is_aligned_and_in_bounds(destinations, length)
+        && (0..destinations.count()).all(|index| {
+            let start = destinations.get(index).identity();
+            is_same_or_apart(sources, start, length) && is_same_or_apart(destinations, start, length)
+        })
+}
+
+#[inline(always)]
+fn is_aligned_and_in_bounds<O: Operand>(operand: &O, bytes: u64) -> bool {
+    let element = <O::Pointer as Pointer>::Element::BYTES;
+    operand.check(bytes)
+        && (0..operand.count()).all(|index| {
+            let address = operand.get(index).address();
+            require(address.is_multiple_of(element), FaultKind::Misaligned, [address, element])
+        })
+}
+
+#[inline(always)]
+fn is_same_or_apart(operand: &impl Operand, start: u64, bytes: u64) -> bool {
+    (0..operand.count()).all(|index| {
+        let other = operand.get(index).identity();
+        require(other == start || other.abs_diff(start) >= bytes, FaultKind::Overlap, [other, start])
+    })
+}

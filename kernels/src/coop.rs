@@ -1,0 +1,259 @@
+//! Groups of threads that make a call together.
+
+use crate::arch::thread;
+use crate::checks;
+use crate::fault::FaultKind;
+
+const WARP_THREADS: u32 = 32;
+
+/// A group of threads in one block. All of them must make the same calls.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a group of threads",
+    note = "use Thread::this(), Tile::<N>::this(), Warp::this(), WarpSpan::new(..) or Block::this()"
+)]
+pub trait Coop: Group {
+    /// This thread's index in the group.
+    fn thread_rank(self) -> u32;
+
+    /// How many threads the group has.
+    fn size(self) -> u32;
+
+    /// Waits for the whole group, and makes its earlier writes visible to it.
+    ///
+    /// # Safety
+    ///
+    /// Every thread of the group makes the call.
+    unsafe fn sync(self);
+
+    /// Like [`sync`](Self::sync), and tells whether every thread voted `true`.
+    ///
+    /// # Safety
+    ///
+    /// Every thread of the group makes the call.
+    unsafe fn sync_all(self, vote: bool) -> bool;
+
+    /// The same group with `PACKS` 16-byte loads in flight per thread, from 1 to 16, instead of 8.
+    /// More loads give more bandwidth and take more registers. Results do not depend on it.
+    #[inline(always)]
+    fn unroll<const PACKS: usize>(self) -> Unrolled<Self, PACKS> {
+        const { assert!(PACKS >= 1 && PACKS <= 16, "the unroll counts 16-byte packs, from 1 to 16") };
+        Unrolled(self)
+    }
+}
+
+/// Seals [`Coop`].
+pub trait Group: Copy {
+    const UNROLL: usize = 8;
+    /// How many of its threads access memory together.
+    const LANES: u32 = WARP_THREADS;
+}
+
+#[inline(always)]
+fn flatten([x, y, z]: [u32; 3], [width, height, _]: [u32; 3]) -> u32 {
+    x + width * (y + height * z)
+}
+
+/// All threads of this block, whatever its shape.
+#[doc(alias = "ncclCoopCta")]
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Block;
+
+impl Block {
+    /// The block that the calling thread is in.
+    #[inline(always)]
+    pub fn this() -> Self {
+        Self
+    }
+
+    /// This block's index in the grid, with x running fastest.
+    #[inline(always)]
+    pub fn index(self) -> u32 {
+        flatten(thread::block_index(), thread::grid_shape())
+    }
+
+    /// How many blocks the grid has.
+    #[inline(always)]
+    pub fn count(self) -> u32 {
+        let [x, y, z] = thread::grid_shape();
+        x * y * z
+    }
+}
+
+impl Group for Block {}
+
+impl Coop for Block {
+    #[inline(always)]
+    fn thread_rank(self) -> u32 {
+        flatten(thread::thread_index(), thread::block_shape())
+    }
+
+    #[inline(always)]
+    fn size(self) -> u32 {
+        let [x, y, z] = thread::block_shape();
+        x * y * z
+    }
+
+    #[inline(always)]
+    unsafe fn sync(self) {
+        // SAFETY: the caller brings the whole block.
+        unsafe { thread::sync_warps(0, self.size()) }
+    }
+
+    #[inline(always)]
+    unsafe fn sync_all(self, vote: bool) -> bool {
+        // SAFETY: the caller brings the whole block.
+        unsafe { thread::vote_warps(0, self.size(), vote) }
+    }
+}
+
+/// `N` consecutive threads of a warp, where `N` is a power of two up to 32. The last tile of a
+/// block is smaller if the block's size is no multiple of `N`.
+#[doc(alias = "ncclCoopTile")]
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Tile<const N: u32>;
+
+/// One thread alone.
+#[doc(alias = "ncclCoopThread")]
+pub type Thread = Tile<1>;
+
+/// The threads of one warp.
+#[doc(alias = "ncclCoopWarp")]
+pub type Warp = Tile<32>;
+
+impl<const N: u32> Tile<N> {
+    /// The tile that the calling thread is in.
+    #[inline(always)]
+    pub fn this() -> Self {
+        const { assert!(N.is_power_of_two() && N <= WARP_THREADS, "a tile has 1, 2, 4, 8, 16 or 32 threads") };
+        Self
+    }
+
+    /// This tile's index in its block.
+    #[inline(always)]
+    pub fn index(self) -> u32 {
+        Block.thread_rank() / N
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> u32 {
+        u32::MAX >> (WARP_THREADS - self.size()) << (self.index() * N % WARP_THREADS)
+    }
+}
+
+impl<const N: u32> Group for Tile<N> {
+    const LANES: u32 = N;
+}
+
+impl<const N: u32> Coop for Tile<N> {
+    #[inline(always)]
+    fn thread_rank(self) -> u32 {
+        Block.thread_rank() % N
+    }
+
+    #[inline(always)]
+    fn size(self) -> u32 {
+        if N == 1 { 1 } else { N.min(Block.size() - self.index() * N) }
+    }
+
+    #[inline(always)]
+    unsafe fn sync(self) {
+        if N > 1 {
+            // SAFETY: the caller brings the whole tile.
+            unsafe { thread::sync_lanes(self.lanes()) }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn sync_all(self, vote: bool) -> bool {
+        // SAFETY: the caller brings the whole tile.
+        if N == 1 { vote } else { unsafe { thread::vote_lanes(self.lanes(), vote) } }
+    }
+}
+
+/// Consecutive warps of a block, for kernels whose warps have different jobs.
+#[doc(alias = "ncclCoopWarpSpan")]
+#[derive(Clone, Copy, Debug)]
+pub struct WarpSpan {
+    first_thread: u32,
+    threads: u32,
+    hardware_barrier: u32,
+}
+
+impl WarpSpan {
+    /// The `warps` warps from `first_warp` on, of which the calling thread's is one. The span stops
+    /// at the block's last thread.
+    ///
+    /// `id`, from 0 to 14, picks a hardware barrier: spans that are in use together need different ones.
+    #[inline(always)]
+    pub fn new(first_warp: u32, warps: u32, id: u32) -> Self {
+        let warp = Warp::this().index();
+        let member = checks::require(warp.wrapping_sub(first_warp) < warps, FaultKind::NotInSpan, [warp, first_warp]);
+        if !(member && checks::require(id < 15, FaultKind::SpanId, [id, 14])) {
+            thread::exit();
+        }
+        let first_thread = first_warp * WARP_THREADS;
+        let threads = warps.saturating_mul(WARP_THREADS).min(Block.size() - first_thread);
+        Self { first_thread, threads, hardware_barrier: id + 1 }
+    }
+}
+
+impl Group for WarpSpan {}
+
+impl Coop for WarpSpan {
+    #[inline(always)]
+    fn thread_rank(self) -> u32 {
+        Block.thread_rank() - self.first_thread
+    }
+
+    #[inline(always)]
+    fn size(self) -> u32 {
+        self.threads
+    }
+
+    #[inline(always)]
+    unsafe fn sync(self) {
+        // SAFETY: the caller brings the whole span.
+        unsafe { thread::sync_warps(self.hardware_barrier, self.threads) }
+    }
+
+    #[inline(always)]
+    unsafe fn sync_all(self, vote: bool) -> bool {
+        // SAFETY: the caller brings the whole span.
+        unsafe { thread::vote_warps(self.hardware_barrier, self.threads, vote) }
+    }
+}
+
+/// A group with its own unroll, from [`Coop::unroll`].
+#[derive(Clone, Copy, Debug)]
+pub struct Unrolled<C, const PACKS: usize>(C);
+
+impl<C: Coop, const PACKS: usize> Group for Unrolled<C, PACKS> {
+    const UNROLL: usize = PACKS;
+    const LANES: u32 = C::LANES;
+}
+
+impl<C: Coop, const PACKS: usize> Coop for Unrolled<C, PACKS> {
+    #[inline(always)]
+    fn thread_rank(self) -> u32 {
+        self.0.thread_rank()
+    }
+
+    #[inline(always)]
+    fn size(self) -> u32 {
+        self.0.size()
+    }
+
+    #[inline(always)]
+    unsafe fn sync(self) {
+        // SAFETY: the same contract.
+        unsafe { self.0.sync() }
+    }
+
+    #[inline(always)]
+    unsafe fn sync_all(self, vote: bool) -> bool {
+        // SAFETY: the same contract.
+        unsafe { self.0.sync_all(vote) }
+    }
+}

@@ -1,0 +1,124 @@
+//! How a kernel tells the host what went wrong, without killing the CUDA context.
+
+use core::fmt;
+use core::mem::offset_of;
+
+use crate::Block;
+use crate::abi::{FaultRecord, FaultSink};
+use crate::arch::{memory, thread};
+
+macro_rules! fault_kinds {
+    (|$a:ident, $b:ident| $($(#[$doc:meta])* $name:ident = $code:literal: $message:literal,)*) => {
+        /// What went wrong in a kernel.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        #[repr(u32)]
+        pub enum FaultKind {
+            $($(#[$doc])* $name = $code,)*
+        }
+
+        impl Fault {
+            pub(crate) fn from_record(FaultRecord { kind, block, details }: FaultRecord) -> Option<Self> {
+                let kind = match kind {
+                    $($code => FaultKind::$name,)*
+                    _ => return None,
+                };
+                Some(Self { kind, block, details })
+            }
+        }
+
+        impl fmt::Display for Fault {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let [$a, $b] = self.details;
+                write!(f, "block {}: ", self.block)?;
+                match self.kind {
+                    $(FaultKind::$name => write!(f, $message),)*
+                }
+            }
+        }
+    };
+}
+
+fault_kinds! { |a, b|
+    /// A peer did not reach a barrier in time.
+    Timeout = 1: "rank {a} did not reach barrier {b} in time; check that every rank makes the same launches, or raise the timeout",
+    /// Not all peers reached a multimem barrier in time. Its counter cannot tell which.
+    MultimemTimeout = 2: "{a} of the ranks did not reach multimem barrier {b} in time; check that every rank makes the same launches, or raise the timeout",
+    /// A barrier index is not below the number of barriers.
+    BarrierIndex = 3: "barrier index {a} is not below the device communicator's {b} barriers; create it with more",
+    /// A range runs past the end of its window.
+    OutOfWindow = 4: "a range ends at byte {a} of a window of {b} bytes; lower the offset or the count",
+    /// A pointer is not aligned for its element or its access.
+    Misaligned = 5: "address {a:#x} is not a multiple of {b} bytes; offsets and strides must be whole elements",
+    /// A destination overlaps a source or another destination without being the same range.
+    Overlap = 6: "the ranges at {a:#x} and {b:#x} overlap in part; make them the same range or disjoint",
+    /// There is no source or no destination.
+    EmptyOperand = 7: "there are {a} sources and {b} destinations; each side needs at least one",
+    /// A count is negative, or its bytes do not fit in 64 bits.
+    BadCount = 8: "the count is negative or too large for any buffer",
+    /// A team has a member that this rank cannot load from, or does not have this rank in it.
+    BadTeam = 9: "a team of {a} does not hold this rank or reaches outside the {b} ranks of the LSA team; derive it from `lsa_team()`",
+    /// A store through a raw multicast pointer starts or ends inside a 4-byte word.
+    MulticastEdge = 10: "{b} bytes at raw multicast address {a:#x} are not whole 4-byte words; use `SymPtr::multimem`, or the `experimental` feature",
+    /// A multimem barrier was opened without a multicast group.
+    NoMultimem = 11: "the device communicator has no multicast group; create it with `multimem(true)`",
+    /// The emulated switch was given an ordinary address.
+    NotMulticast = 12: "{a:#x} is not a multicast address; take it from `SymPtr::multimem`",
+    /// The CPU back end saw an access outside every buffer.
+    BadAddress = 13: "{b} bytes at {a:#x} are outside every buffer of this rank and its peers; check the offset, the count and the peer",
+    /// A thread made a [`WarpSpan`](crate::WarpSpan) that it is not in.
+    NotInSpan = 14: "warp {a} is not in the span that starts at warp {b}; only its own warps may use a span",
+    /// A [`WarpSpan`](crate::WarpSpan)'s id is too large.
+    SpanId = 15: "warp span id {a} is above {b}, the hardware's last",
+    /// Device code panicked.
+    Panic = 16: "the kernel panicked; run it on the CPU back end to see the message",
+}
+
+/// The first thing that went wrong in a rank's kernels. Its text names the cause and the mend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault {
+    kind: FaultKind,
+    block: u32,
+    details: [u64; 2],
+}
+
+impl Fault {
+    /// What went wrong.
+    pub const fn kind(&self) -> FaultKind {
+        self.kind
+    }
+}
+
+/// Reports to the sink that the host gave this module.
+#[inline(always)]
+pub fn raise(kind: FaultKind, details: [u64; 2]) {
+    // SAFETY: the host keeps the sink alive for as long as the module.
+    unsafe { raise_to(thread::fault_sink(), kind, details) }
+}
+
+/// # Safety
+///
+/// `sink` is the address of a live [`FaultSink`].
+#[inline(always)]
+pub unsafe fn raise_to(sink: u64, kind: FaultKind, [a, b]: [u64; 2]) {
+    // SAFETY: the sink is live and so is its record, which only the first thread to get here writes.
+    unsafe {
+        if !has_failed(sink) && memory::add_to_flag(sink + offset_of!(FaultSink, failed) as u64, 1) == 0 {
+            let record = memory::load_bits(sink + offset_of!(FaultSink, record) as u64, 8);
+            memory::store_bits(record + offset_of!(FaultRecord, block) as u64, 4, Block::this().index().into());
+            memory::store_bits(record + offset_of!(FaultRecord, details) as u64, 8, a);
+            memory::store_bits(record + offset_of!(FaultRecord, details) as u64 + 8, 8, b);
+            memory::release_fence();
+            memory::store_flag(record + offset_of!(FaultRecord, kind) as u64, kind as u32);
+        }
+    }
+}
+
+/// # Safety
+///
+/// `sink` is the address of a live [`FaultSink`].
+#[inline(always)]
+pub unsafe fn has_failed(sink: u64) -> bool {
+    // SAFETY: the sink is live.
+    unsafe { memory::load_flag::<false>(sink + offset_of!(FaultSink, failed) as u64) != 0 }
+}

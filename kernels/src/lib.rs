@@ -1,0 +1,87 @@
+//! Building blocks for GPU kernels that reduce and copy across ranks, over NCCL's symmetric memory.
+//!
+//! The same source compiles to PTX and runs on the CPU back end. A complete all-reduce:
+//!
+//! ```
+//! use symfuse_kernels::{Block, DevComm, LsaBarrier, SymPtr, Timeout, kernel, lsa_reduce_sum_copy};
+//!
+//! kernel! {
+//!     /// Each block of each rank sums `share` elements and hands the result to every rank.
+//!     #[max_threads(512)]
+//!     pub unsafe fn all_reduce(comm: DevComm, data: SymPtr<f32>, share: u64) -> Result<(), Timeout> {
+//!         let (block, team) = (Block::this(), comm.lsa_team());
+//!         let mine = data.add(u64::from(block.index() * team.size() + team.rank()) * share);
+//!         // SAFETY: the shares are disjoint, and the barriers fence them off from other work.
+//!         unsafe {
+//!             let mut barrier = LsaBarrier::open(block, &comm, block.index());
+//!             barrier.sync()?;
+//!             lsa_reduce_sum_copy(block, mine.over(team), mine.over(team), share);
+//!             barrier.sync()
+//!         }
+//!     }
+//! }
+//! ```
+//!
+//! # The contract of the building blocks
+//!
+//! Types cannot prove what another rank does, so the blocks are `unsafe`. The caller ensures that:
+//!
+//! 1. Every thread of the group makes the call, with the same arguments.
+//! 2. Each side has at least one pointer. A closure gives the same pointer for the same index.
+//! 3. Every pointer is aligned for its element and valid for `count` elements on this rank.
+//! 4. A destination is either exactly a source, or overlaps no source and no other destination.
+//! 5. Nobody else writes a source, or touches a destination, during the call. The blocks do not
+//!    synchronise: put an [`LsaBarrier`] before and after them when other ranks are involved.
+
+#![no_std]
+#![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch))]
+
+#[cfg(not(target_arch = "nvptx64"))]
+extern crate std;
+
+#[doc(hidden)]
+pub mod abi;
+pub mod all_reduce;
+mod arch;
+mod barrier;
+mod blocks;
+mod checks;
+mod comm;
+mod coop;
+mod count;
+mod element;
+#[cfg(feature = "entries")]
+#[doc(hidden)]
+pub mod entries;
+mod fault;
+mod kernel;
+mod lanes;
+mod multimem;
+mod op;
+mod operand;
+mod pack;
+mod pointer;
+mod reduce_copy;
+mod team;
+mod window;
+
+#[cfg(not(target_arch = "nvptx64"))]
+#[doc(hidden)]
+pub use arch::cpu::simulator;
+pub use barrier::{LsaBarrier, Timeout};
+pub use blocks::*;
+pub use bytemuck;
+pub use comm::DevComm;
+pub use coop::{Block, Coop, Thread, Tile, Unrolled, Warp, WarpSpan};
+pub use count::Count;
+pub use element::Element;
+pub use fault::{Fault, FaultKind};
+pub use float8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
+#[cfg(not(target_arch = "nvptx64"))]
+pub use kernel::Kernel;
+pub use multimem::{MulticastPtr, Multimem, MultimemCopy, MultimemHandle, MultimemSum};
+pub use op::{Max, Min, Op, Product, Sum, SumInF32};
+pub use operand::{Destination, FromFn, Source, Strided, from_fn, strided, strided_bytes};
+pub use team::Team;
+pub use window::{Peers, SymPtr, Window};
