@@ -1,0 +1,163 @@
+//! One rank of a communicator.
+
+use std::fmt;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use crate::error::require;
+use crate::rank::{Device, Rank};
+use crate::rendezvous::Rendezvous;
+use crate::{Options, Result, Traffic, UniqueId, Version, gpu};
+
+/// Where a communicator's kernels run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// A GPU, through NCCL.
+    #[non_exhaustive]
+    Gpu {
+        /// The CUDA device's ordinal.
+        device: usize,
+        /// The version of the loaded NCCL.
+        nccl: Version,
+        /// How many ranks of this process use the device.
+        ranks_on_device: u32,
+    },
+    /// The CPU back end. Its times are a simulation's.
+    Cpu,
+}
+
+/// What a rank is and can do.
+#[doc(alias = "ncclCommProperties")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Properties {
+    /// This rank.
+    pub rank: u32,
+    /// How many ranks there are.
+    pub size: u32,
+    /// This rank among those whose memory it can load from and store to.
+    pub lsa_rank: u32,
+    /// How many ranks those are.
+    pub lsa_size: u32,
+    /// Whether windows and device communicators work.
+    #[doc(alias = "deviceApiSupport")]
+    pub device_api: bool,
+    /// Whether the LSA team has multicast. The CPU back end emulates it.
+    #[doc(alias = "multimemSupport")]
+    pub multimem: bool,
+    /// Where its kernels run.
+    pub backend: Backend,
+}
+
+/// One rank of a communicator, from a [`World`](crate::World) or from [`join`](Self::join).
+///
+/// What it creates keeps it alive, so things may be dropped in any order.
+#[doc(alias = "ncclComm_t")]
+pub struct Communicator {
+    pub(crate) rank: Arc<Rank>,
+}
+
+impl Communicator {
+    /// Becomes `rank` of `size`, on CUDA device `device`, and waits for the other ranks, which are
+    /// other processes or threads with other GPUs.
+    ///
+    /// # Errors
+    ///
+    /// If the driver, the device or NCCL is missing or too old, or not all ranks come by the timeout.
+    #[doc(alias = "ncclCommInitRank")]
+    pub fn join(id: UniqueId, rank: u32, size: u32, device: usize, options: &Options) -> Result<Self> {
+        require!(rank < size && i32::try_from(size).is_ok(), "there is no rank {rank} among {size} ranks");
+        let comm = Self::new(Device::Gpu(gpu::Device::join(id, rank, size, device, options)?), None, options)?;
+        let contexts = comm.rank.gather("join", Ok(gpu::context_id(device)))?;
+        require!(
+            contexts.iter().all(|context| contexts.iter().filter(|&other| other == context).count() == 1),
+            "several ranks of one process joined on one GPU; create such ranks with `World::gpu`"
+        );
+        Ok(comm)
+    }
+
+    pub(crate) fn new(device: Device, rendezvous: Option<Arc<Rendezvous>>, options: &Options) -> Result<Self> {
+        let properties = match &device {
+            Device::Gpu(gpu) => gpu.properties()?,
+            Device::Cpu(cpu) => cpu.properties(),
+        };
+        Ok(Self { rank: Arc::new(Rank { device, properties, timeout: options.timeout, rendezvous }) })
+    }
+
+    pub(crate) fn set_absent(&self, absent: bool) {
+        if let Some(rendezvous) = &self.rank.rendezvous {
+            rendezvous.set_absent(self.rank(), absent);
+        }
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> u32 {
+        self.rank.properties.rank
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> u32 {
+        self.rank.properties.size
+    }
+
+    /// What this rank is and can do.
+    pub fn properties(&self) -> &Properties {
+        &self.rank.properties
+    }
+
+    /// The stream that launches and copies go to. The CPU back end has no CUDA stream.
+    pub fn stream(&self) -> Option<Arc<CudaStream>> {
+        self.rank.gpu("").ok().map(gpu::Device::stream)
+    }
+
+    /// Sends all later work to `stream`, after the work that is queued already. Ranks that share a
+    /// GPU each need a non-blocking stream of their own.
+    ///
+    /// # Errors
+    ///
+    /// On the CPU back end, or if the stream is another device's or the per-thread stream.
+    pub fn set_stream(&self, stream: Arc<CudaStream>) -> Result<()> {
+        self.rank.gpu("a CUDA stream")?.set_stream(stream)
+    }
+
+    /// Waits for this rank's stream.
+    ///
+    /// # Errors
+    ///
+    /// If a kernel of this rank has failed, now or earlier.
+    pub fn synchronize(&self) -> Result<()> {
+        self.rank.synchronize()
+    }
+
+    /// Waits until every rank's stream is idle and its host has come here. A [set-up call](crate#set-up-calls).
+    ///
+    /// # Errors
+    ///
+    /// If a rank has failed or does not come.
+    pub fn host_barrier(&self) -> Result<()> {
+        self.rank.begin_set_up("host_barrier", "", Ok(0)).map(drop)
+    }
+
+    /// The bytes that this rank's finished kernels have moved to and from other ranks. Only the
+    /// CPU back end counts them.
+    pub fn remote_traffic(&self) -> Option<Traffic> {
+        match &self.rank.device {
+            Device::Gpu(_) => None,
+            Device::Cpu(cpu) => Some(cpu.traffic()),
+        }
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.set_absent(true);
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Communicator").field(self.properties()).finish()
+    }
+}

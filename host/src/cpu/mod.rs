@@ -1,0 +1,128 @@
+//! The CPU back end's stand-in for a GPU and NCCL.
+
+mod memory;
+mod stream;
+
+use std::sync::{Arc, Mutex};
+
+pub(crate) use memory::Extent;
+use memory::{Memory, STRIDE_4G};
+pub use stream::Traffic;
+use stream::{Body, Stream};
+use symfuse_kernels::abi;
+
+use crate::buffer::Registration;
+use crate::dev_comm::Resources;
+use crate::error::require;
+use crate::rank::{Lease, Rank};
+use crate::rendezvous::lock;
+use crate::{Backend, Error, Grid, Properties, Requirements, Result};
+
+pub(crate) struct Device {
+    stream: Stream,
+    /// The launches so far, while a graph is being captured.
+    capture: Mutex<Option<Vec<Job>>>,
+}
+
+/// A recorded launch.
+pub(crate) struct Job {
+    stream: Stream,
+    grid: Grid,
+    body: Body,
+}
+
+impl Job {
+    pub fn replay(&self) -> Result<()> {
+        self.stream.launch(self.grid, self.body.clone())
+    }
+}
+
+impl Device {
+    pub fn open_all(ranks: u32) -> Result<Vec<Self>> {
+        let memory = Arc::new(Memory::new(ranks)?);
+        (0..ranks)
+            .map(|rank| Ok(Self { stream: Stream::spawn(memory.clone(), rank)?, capture: Mutex::default() }))
+            .collect()
+    }
+
+    pub fn properties(&self) -> Properties {
+        let (rank, size) = (self.stream.rank, self.stream.memory.ranks);
+        Properties {
+            rank,
+            size,
+            lsa_rank: rank,
+            lsa_size: size,
+            device_api: true,
+            multimem: true,
+            backend: Backend::Cpu,
+        }
+    }
+
+    pub fn fault_record(&self) -> Result<abi::FaultRecord> {
+        self.stream.status.fault_record()
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        *lock(&self.stream.status.traffic)
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        require!(lock(&self.capture).is_none(), "cannot wait for the stream during `capture`; only launch there");
+        self.stream.synchronize()
+    }
+
+    pub fn launch(&self, grid: Grid, body: Body) -> Result<()> {
+        match &mut *lock(&self.capture) {
+            Some(jobs) => jobs.push(Job { stream: self.stream.clone(), grid, body }),
+            None => self.stream.launch(grid, body)?,
+        }
+        Ok(())
+    }
+
+    pub fn capture(&self, record: impl FnOnce() -> Result<()>) -> Result<Vec<Job>> {
+        *lock(&self.capture) = Some(Vec::new());
+        let recorded = record();
+        let jobs = lock(&self.capture).take().unwrap_or_default();
+        recorded.map(|()| jobs)
+    }
+
+    /// Rank 0 allocates for all, and the others take a share in its extent.
+    pub fn alloc_window(&self, rank: &Rank, bytes: u64) -> Result<Registration> {
+        let memory = &self.stream.memory;
+        let own = (self.stream.rank == 0).then(|| memory.allocate(bytes)).transpose();
+        let start = own.as_ref().map(|own| own.as_ref().map_or(0, |extent| extent.range.start)).map_err(Clone::clone);
+        let start = rank.gather("alloc", start)?[0];
+        let shared = memory.live().into_iter().find(|extent| extent.range.start == start);
+        let extent = rank.all_succeed("alloc", shared.ok_or(Error::RankFailed { rank: 0, call: "alloc" }))?;
+
+        let window = abi::Window {
+            flat_base: memory.flat_base() + start,
+            bytes,
+            stride_4g: STRIDE_4G.into(),
+            multicast_offset_4k: (start >> 12) as u32,
+            lsa_rank: self.stream.rank,
+            lsa_size: memory.ranks,
+        };
+        Ok(Registration {
+            window,
+            address: window.base_of(window.lsa_rank),
+            nccl_window: None,
+            _lease: Lease::Cpu(extent),
+        })
+    }
+
+    pub fn create_resources(&self, rank: &Rank, requirements: Requirements) -> Result<Resources> {
+        let memory = &self.stream.memory;
+        let Registration { window, _lease, .. } =
+            self.alloc_window(rank, 4 * abi::barrier_words(requirements.barriers, memory.ranks))?;
+        let multicast_base = abi::emulated_multicast_base(memory.flat_base(), STRIDE_4G, memory.ranks as u8);
+        Ok(Resources {
+            window,
+            barrier_offset: 0,
+            multicast_base: if requirements.multimem { multicast_base } else { 0 },
+            fault_sink: self.stream.status.sink_address(),
+            nccl_bytes: None,
+            _lease,
+        })
+    }
+}

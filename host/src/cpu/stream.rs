@@ -1,0 +1,122 @@
+//! A simulated rank's stream: a thread that runs its launches in order.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
+
+use symfuse_kernels::abi::{FaultRecord, FaultSink};
+use symfuse_kernels::simulator::{Launch, Machine, Simulator};
+
+use super::memory::{Memory, STRIDE};
+use crate::rendezvous::lock;
+use crate::{Error, Grid, Result};
+
+/// Bytes that a rank has moved across what would be links between GPUs, barrier flags included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Loaded from other ranks.
+    pub loaded: u64,
+    /// Stored to other ranks.
+    pub stored: u64,
+}
+
+pub type Body = Arc<dyn Fn() + Send + Sync>;
+type Work = Box<dyn FnOnce(&mut Simulator) + Send>;
+
+/// What the stream's thread tells the host.
+#[derive(Default)]
+pub struct Status {
+    /// Kernels write these two through raw addresses.
+    sink: [AtomicU64; size_of::<FaultSink>() / 8],
+    record: [AtomicU64; size_of::<FaultRecord>() / 8],
+    failure: OnceLock<String>,
+    pub traffic: Mutex<Traffic>,
+}
+
+impl Status {
+    pub fn sink_address(&self) -> u64 {
+        self.sink.as_ptr() as u64
+    }
+
+    pub fn fault_record(&self) -> Result<FaultRecord> {
+        // SAFETY: the record lives as long as `self`.
+        let record = unsafe { crate::rank::read_fault_record(self.record.as_ptr().cast()) };
+        // A fault that came first is the cause of whatever failed after it.
+        match self.failure.get() {
+            Some(failure) if record.kind == 0 => Err(Error::Simulator(failure.clone())),
+            _ => Ok(record),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Stream {
+    queue: Sender<Work>,
+    pub status: Arc<Status>,
+    pub memory: Arc<Memory>,
+    pub rank: u32,
+}
+
+impl Stream {
+    /// The thread ends when the last clone is gone and the queue is empty. Each launch holds all
+    /// the memory it may touch, so nobody needs to wait for that.
+    pub fn spawn(memory: Arc<Memory>, rank: u32) -> Result<Self> {
+        let status = Arc::new(Status::default());
+        let sink = FaultSink { failed: 0, reserved: 0, record: status.record.as_ptr() as u64 };
+        for (word, value) in status.sink.iter().zip(bytemuck::must_cast::<_, [u64; 2]>(sink)) {
+            word.store(value, Ordering::Relaxed);
+        }
+        let (queue, work) = mpsc::channel::<Work>();
+        let run = move || {
+            let mut simulator = Simulator::default();
+            work.into_iter().for_each(|work| work(&mut simulator));
+        };
+        thread::Builder::new()
+            .name(format!("symfuse rank {rank}"))
+            .spawn(run)
+            .map_err(|error| Error::Simulator(format!("cannot start a thread; use fewer ranks: {error}")))?;
+        Ok(Self { queue, status, memory, rank })
+    }
+
+    pub fn launch(&self, grid: Grid, body: Body) -> Result<()> {
+        let (status, windows) = (self.status.clone(), self.memory.live());
+        let private = [&status.sink[..], &status.record[..]].map(<[_]>::as_ptr_range);
+        let machine = Machine {
+            rank: self.rank.into(),
+            ranks: self.memory.ranks.into(),
+            flat_base: self.memory.flat_base(),
+            stride: STRIDE,
+            windows: windows.iter().map(|window| window.range.clone()).collect(),
+            private: private.iter().map(|range| range.start as u64..range.end as u64).collect(),
+            fault_sink: status.sink_address(),
+        };
+        self.send(Box::new(move |simulator| {
+            let _kept_alive = windows;
+            if status.failure.get().is_some() {
+                return;
+            }
+            let traffic = Default::default();
+            let launch = Launch { machine: &machine, grid: grid.blocks, block: grid.threads, body: &*body, traffic };
+            if let Err(failure) = simulator.run(&launch) {
+                status.failure.get_or_init(|| failure);
+            }
+            let mut traffic = lock(&status.traffic);
+            traffic.loaded += launch.traffic.loaded.get();
+            traffic.stored += launch.traffic.stored.get();
+        }))
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        let (done, wait) = mpsc::channel::<()>();
+        self.send(Box::new(move |_| drop(done)))?;
+        // The only thing that can happen to the channel is that it closes.
+        let _ = wait.recv();
+        Ok(())
+    }
+
+    fn send(&self, work: Work) -> Result<()> {
+        self.queue.send(work).map_err(|_| Error::Simulator("the rank's thread has ended".to_owned()))
+    }
+}

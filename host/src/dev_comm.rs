@@ -1,0 +1,118 @@
+//! Device communicators: the barriers and the multicast group that kernels use.
+
+use std::fmt;
+use std::sync::Arc;
+
+use symfuse_kernels::{DevComm, abi};
+
+use crate::error::require;
+use crate::rank::{Device, Lease, Rank};
+use crate::{Communicator, Error, Result, Version};
+
+/// Far more than a GPU has resident warps, and few enough for 32-bit word indices.
+const MAX_BARRIERS: u32 = 1 << 20;
+
+/// What a [`DeviceCommunicator`] should offer.
+#[doc(alias = "ncclDevCommRequirements")]
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Requirements {
+    pub(crate) barriers: u32,
+    pub(crate) multimem: bool,
+    pub(crate) headers: Option<Version>,
+}
+
+impl Requirements {
+    /// `barriers` LSA barriers: as a rule, one for each block. With none, blocks are taken not to
+    /// wait for each other, and any grid may be launched.
+    #[doc(alias = "lsaBarrierCount")]
+    pub fn new(barriers: u32) -> Self {
+        Self { barriers, ..Self::default() }
+    }
+
+    /// Whether kernels get the LSA team's multicast group.
+    #[doc(alias = "lsaMultimem")]
+    pub fn multimem(self, multimem: bool) -> Self {
+        Self { multimem, ..self }
+    }
+
+    /// The version of the NCCL headers that C++ kernels were built with, so that
+    /// [`DeviceCommunicator::nccl_bytes`] has their layout. By default it is the library's.
+    pub fn nccl_headers(self, version: Version) -> Self {
+        Self { headers: Some(version), ..self }
+    }
+}
+
+/// What a back end makes of [`Requirements`].
+pub(crate) struct Resources {
+    pub window: abi::Window,
+    pub barrier_offset: u64,
+    pub multicast_base: u64,
+    pub fault_sink: u64,
+    pub nccl_bytes: Option<Vec<u8>>,
+    pub _lease: Lease,
+}
+
+/// Owns the state behind a kernel's [`DevComm`]. It is released as a [`SymBuffer`](crate::SymBuffer) is.
+pub struct DeviceCommunicator {
+    handle: DevComm,
+    resources: Resources,
+    pub(crate) rank: Arc<Rank>,
+}
+
+impl Communicator {
+    /// Creates a device communicator. A [set-up call](crate#set-up-calls).
+    ///
+    /// # Errors
+    ///
+    /// If there is no device API support, multimem is asked for where there is none, or the ranks'
+    /// requirements differ.
+    #[doc(alias = "ncclDevCommCreate")]
+    pub fn device_communicator(&self, requirements: Requirements) -> Result<DeviceCommunicator> {
+        const CALL: &str = "device_communicator";
+        let (rank, Requirements { barriers, multimem, .. }) = (&self.rank, requirements);
+        let checked = || {
+            require!(barriers <= MAX_BARRIERS, "{barriers} barriers are too many; the limit is {MAX_BARRIERS}");
+            rank.require_device_api()?;
+            if multimem && !rank.properties.multimem { Err(Error::NoMultimem) } else { Ok(barriers.into()) }
+        };
+        rank.begin_set_up(CALL, "the number of barriers", checked())?;
+        rank.agree(CALL, "multimem", Ok(multimem.into()))?;
+        let resources = match &rank.device {
+            Device::Gpu(gpu) => gpu.create_resources(&rank.properties, requirements),
+            Device::Cpu(cpu) => cpu.create_resources(rank, requirements),
+        };
+        let resources = rank.all_succeed(CALL, resources)?;
+        let handle = bytemuck::must_cast(abi::DevComm {
+            resources: resources.window,
+            barrier_offset: resources.barrier_offset,
+            multicast_base: resources.multicast_base,
+            fault_sink: resources.fault_sink,
+            timeout_ns: rank.timeout.as_nanos().try_into().unwrap_or(u64::MAX),
+            rank: rank.properties.rank,
+            size: rank.properties.size,
+            barriers,
+            reserved: 0,
+        });
+        Ok(DeviceCommunicator { handle, resources, rank: rank.clone() })
+    }
+}
+
+impl DeviceCommunicator {
+    /// What kernels receive.
+    pub fn handle(&self) -> DevComm {
+        self.handle
+    }
+
+    /// The `ncclDevComm` for kernels written in C++, followed by zeros. It shares its barriers with
+    /// [`handle`](Self::handle). The CPU back end has none.
+    pub fn nccl_bytes(&self) -> Option<&[u8]> {
+        self.resources.nccl_bytes.as_deref()
+    }
+}
+
+impl fmt::Debug for DeviceCommunicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DeviceCommunicator").field(&self.handle).finish()
+    }
+}

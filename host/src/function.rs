@@ -1,0 +1,173 @@
+//! Loading kernels and launching them.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use bytemuck::Pod;
+use cudarc::driver::CudaStream;
+use symfuse_kernels::{DevComm, Kernel};
+
+use crate::error::require;
+use crate::rank::{Device, Rank};
+use crate::{Communicator, DeviceCommunicator, Error, Grid, Ptx, Result, gpu};
+
+/// A kernel's arguments after the [`DevComm`]: a tuple of up to twelve [`Pod`] values.
+pub trait Args: Parameters + Copy + Send + Sync + 'static {}
+
+/// Seals [`Args`].
+pub trait Parameters {
+    /// Lends the list of argument addresses that CUDA takes, without allocating.
+    fn with_addresses<R>(&self, comm: &DevComm, launch: impl FnOnce(&mut [*mut c_void]) -> R) -> R;
+}
+
+macro_rules! tuples {
+    ($first:ident $($rest:ident)*) => {
+        tuples!(@one $first $($rest)*);
+        tuples!($($rest)*);
+    };
+    () => { tuples!(@one); };
+    (@one $($name:ident)*) => {
+        impl<$($name: Pod + Send + Sync),*> Args for ($($name,)*) {}
+
+        impl<$($name: Pod),*> Parameters for ($($name,)*) {
+            #[allow(non_snake_case)]
+            fn with_addresses<R>(&self, comm: &DevComm, launch: impl FnOnce(&mut [*mut c_void]) -> R) -> R {
+                let ($($name,)*) = self;
+                launch(&mut [ptr::from_ref(comm).cast_mut().cast() $(, ptr::from_ref($name).cast_mut().cast())*])
+            }
+        }
+    };
+}
+
+tuples!(A B C D E F G H I J K L);
+
+/// A kernel that is ready to launch on one rank.
+pub struct Function<A> {
+    kernel: Kernel<A>,
+    max_threads: u32,
+    /// `None` on the CPU back end.
+    entry: Option<Arc<gpu::Entry>>,
+    rank: Arc<Rank>,
+}
+
+impl Communicator {
+    /// Loads `kernel`. On a GPU only its entry in `ptx` is compiled; the CPU back end ignores `ptx`.
+    /// A [set-up call](crate#set-up-calls), because loading may wait for all kernels on the GPU.
+    ///
+    /// # Errors
+    ///
+    /// If `ptx` has nothing that this GPU can run, or lacks the kernel.
+    pub fn load<A: Args>(&self, kernel: Kernel<A>, ptx: Ptx) -> Result<Function<A>> {
+        self.load_for(kernel, ptx, None)
+    }
+
+    /// `larger_bound` replaces the kernel's own launch bound.
+    pub(crate) fn load_for<A: Args>(
+        &self,
+        kernel: Kernel<A>,
+        ptx: Ptx,
+        larger_bound: Option<u32>,
+    ) -> Result<Function<A>> {
+        self.rank.begin_set_up("load", "", Ok(0))?;
+        let entry = self.rank.gpu("").ok().map(|gpu| gpu.load(ptx, kernel.name(), larger_bound)).transpose();
+        let entry = self.rank.all_succeed("load", entry)?;
+        let declared = larger_bound.or(kernel.max_threads()).unwrap_or(1024);
+        let max_threads = entry.as_ref().map_or(declared, |entry| entry.max_threads);
+        Ok(Function { kernel, max_threads, entry, rank: self.rank.clone() })
+    }
+}
+
+impl<A: Args> Function<A> {
+    /// Enqueues the kernel on the communicator's stream.
+    ///
+    /// # Errors
+    ///
+    /// Nothing is launched if the grid needs more barriers than `dev_comm` has, its blocks cannot
+    /// be resident together with the other ranks' or are too large, or an earlier kernel has failed.
+    ///
+    /// # Safety
+    ///
+    /// The kernel's own contract holds, and what `args` point to belongs to this rank.
+    pub unsafe fn launch(&self, dev_comm: &DeviceCommunicator, grid: Grid, args: A) -> Result<()> {
+        self.check(dev_comm, grid)?;
+        match &self.rank.device {
+            // SAFETY: the same contract.
+            Device::Gpu(gpu) => unsafe { self.enqueue(&gpu.stream(), dev_comm, grid, args) },
+            Device::Cpu(cpu) => {
+                let (entry, comm) = (self.kernel.cpu_entry(), dev_comm.handle());
+                // SAFETY: the same contract.
+                cpu.launch(grid, Arc::new(move || unsafe { entry(comm, args) }))
+            }
+        }
+    }
+
+    /// Enqueues the kernel on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`launch`](Self::launch) and [`Communicator::set_stream`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch`](Self::launch). Kernels that use the same barriers do not run at the same
+    /// time, and `stream` is idle before this rank's next set-up call or copy of the kernel's buffers.
+    pub unsafe fn launch_on(
+        &self,
+        stream: &CudaStream,
+        dev_comm: &DeviceCommunicator,
+        grid: Grid,
+        args: A,
+    ) -> Result<()> {
+        self.rank.gpu("a CUDA stream")?.check_stream(stream)?;
+        self.check(dev_comm, grid)?;
+        // SAFETY: the same contract.
+        unsafe { self.enqueue(stream, dev_comm, grid, args) }
+    }
+
+    /// How many blocks of `threads` threads each rank can have running while all others do too.
+    /// The CPU back end has no limit.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel cannot have such blocks.
+    pub fn resident_blocks(&self, threads: u32) -> Result<u32> {
+        let (name, limit) = (self.kernel.name(), self.max_threads);
+        require!(
+            (1..=limit).contains(&threads),
+            "`{name}` takes blocks of 1 to {limit} threads, not {threads}; for larger ones raise its `#[max_threads]`"
+        );
+        self.entry.as_ref().map_or(Ok(u32::MAX), |entry| entry.resident_blocks(threads))
+    }
+
+    pub(crate) fn check(&self, dev_comm: &DeviceCommunicator, grid: Grid) -> Result<()> {
+        require!(
+            Arc::ptr_eq(&dev_comm.rank, &self.rank),
+            "the device communicator and the function belong to different ranks; pass this rank's own"
+        );
+        let (blocks, threads) = grid.totals()?;
+        let available = dev_comm.handle().barriers();
+        let needed = grid.barriers.unwrap_or(if available == 0 { 0 } else { blocks });
+        if needed > available {
+            return Err(Error::TooFewBarriers { needed, available });
+        }
+        let limit = self.resident_blocks(threads)?;
+        if let Some(entry) = self.entry.as_ref().filter(|_| needed > 0 && blocks > limit) {
+            return Err(Error::NotResident { blocks, threads, ranks: entry.ranks_on_device, limit });
+        }
+        self.rank.check_health()
+    }
+
+    unsafe fn enqueue(&self, stream: &CudaStream, dev_comm: &DeviceCommunicator, grid: Grid, args: A) -> Result<()> {
+        let entry =
+            self.entry.as_ref().ok_or_else(|| Error::Unsupported("the kernel is not loaded on a GPU".to_owned()))?;
+        // SAFETY: `kernel!` gave the entry these parameters; the caller keeps the rest of the contract.
+        args.with_addresses(&dev_comm.handle(), |addresses| unsafe { entry.launch(stream, grid, addresses) })
+    }
+}
+
+impl<A> fmt::Debug for Function<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Function").field(&self.kernel.name()).finish()
+    }
+}

@@ -1,0 +1,144 @@
+//! Finding the CUDA driver and its GPUs, and readying them for ranks that share one.
+
+use std::env;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::{CudaContext, result};
+
+use crate::error::require;
+use crate::{Error, Result, Version};
+
+static DRIVER_STARTED: AtomicBool = AtomicBool::new(false);
+
+/// A GPU of this machine.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GpuInfo {
+    /// Its product name.
+    pub name: String,
+    /// Its compute capability, major and minor.
+    pub compute_capability: (u32, u32),
+    /// How many multiprocessors it has.
+    pub multiprocessors: u32,
+    /// Its memory in bytes.
+    pub memory: u64,
+    /// Whether it can be in a multicast group.
+    pub multicast: bool,
+}
+
+/// Starts the CUDA driver and tells the newest CUDA version that it supports.
+///
+/// # Errors
+///
+/// [`Error::NoGpu`] if there is no driver or GPU; another error if the driver is too old or broken.
+pub fn driver_version() -> Result<Version> {
+    // SAFETY: loading the driver runs only its own initialisers. cudarc would panic without it.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::NoGpu("the NVIDIA driver's libcuda.so.1 is not installed".to_owned()));
+    }
+    DRIVER_STARTED.store(true, Ordering::Relaxed);
+    result::init().map_err(|error| match error.0 {
+        sys::CUresult::CUDA_ERROR_NO_DEVICE => {
+            Error::NoGpu("the driver sees none; check CUDA_VISIBLE_DEVICES".to_owned())
+        }
+        sys::CUresult::CUDA_ERROR_STUB_LIBRARY => {
+            Error::NoGpu("libcuda is the toolkit's stub, not the driver".to_owned())
+        }
+        _ => error.into(),
+    })?;
+    let mut code = 0;
+    // SAFETY: `code` is writable.
+    unsafe { sys::cuDriverGetVersion(&raw mut code) }.result()?;
+    let version = Version::new((code / 1000) as u8, (code % 1000 / 10) as u8, 0);
+    if version < Version::new(12, 2, 0) {
+        return Err(Error::Unsupported(format!("the driver supports CUDA {version}; install one for 12.2 or later")));
+    }
+    Ok(version)
+}
+
+/// This machine's GPUs, by CUDA device ordinal.
+///
+/// # Errors
+///
+/// As for [`driver_version`].
+pub fn gpus() -> Result<Vec<GpuInfo>> {
+    driver_version()?;
+    (0..result::device::get_count()?).map(describe).collect()
+}
+
+fn describe(ordinal: i32) -> Result<GpuInfo> {
+    let device = result::device::get(ordinal)?;
+    // SAFETY: `device` is from the driver.
+    let attribute = |which| unsafe { result::device::get_attribute(device, which) }.map(i32::unsigned_abs);
+    Ok(GpuInfo {
+        name: result::device::get_name(device)?,
+        compute_capability: (
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        ),
+        multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        // SAFETY: `device` is from the driver.
+        memory: unsafe { result::device::total_mem(device) }? as u64,
+        multicast: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED)? != 0,
+    })
+}
+
+pub(super) fn open(device: usize) -> Result<(Arc<CudaContext>, GpuInfo)> {
+    let gpus = gpus()?;
+    require!(device < gpus.len(), "there is no GPU {device}: this machine has {}, numbered from 0", gpus.len());
+    Ok((CudaContext::new(device)?, gpus[device].clone()))
+}
+
+/// A number that two ranks have in common only if they use one GPU from one process.
+pub(crate) fn context_id(device: usize) -> u64 {
+    static PROCESS: LazyLock<u64> = LazyLock::new(|| fastrand::u64(..) ^ u64::from(std::process::id()) << 32);
+    PROCESS.wrapping_add(device as u64)
+}
+
+/// What CUDA and NCCL must read at their start for kernels of several ranks to run side by side.
+const SHARING: [(&str, &str); 3] = [
+    ("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
+    // Loading a kernel lazily waits for the running ones, which may be waiting for it.
+    ("CUDA_MODULE_LOADING", "EAGER"),
+    // Streams that share a hardware queue can block each other.
+    ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
+];
+
+/// Each rank's stream needs a hardware queue to itself, and NCCL has streams too.
+pub(super) const MAX_RANKS_PER_GPU: u32 = 16;
+
+/// Sets the environment variables that let up to `ranks` ranks of this process share one GPU, and
+/// keeps NCCL on the loopback interface. Variables that are set already stay as they are.
+///
+/// Sharing needs NCCL 2.30 or later, and is meant for tests and benchmarks.
+///
+/// # Errors
+///
+/// If symfuse has started the CUDA driver already, which reads them only once.
+///
+/// # Safety
+///
+/// No other thread is running, as for [`std::env::set_var`]. Call it first thing in `main`.
+pub unsafe fn prepare_shared_gpu(ranks: u32) -> Result<()> {
+    require!(!DRIVER_STARTED.load(Ordering::Relaxed), "the CUDA driver has started; call `prepare_shared_gpu` first");
+    // NCCL's own kernels must be resident together too.
+    let nccl_blocks = (128 / ranks.max(1)).clamp(1, 64).to_string();
+    let for_nccl = [("NCCL_MAX_CTAS", &*nccl_blocks), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];
+    for (name, value) in SHARING.into_iter().chain(for_nccl).filter(|(name, _)| env::var_os(name).is_none()) {
+        // SAFETY: no other thread is running.
+        unsafe { env::set_var(name, value) };
+    }
+    Ok(())
+}
+
+pub(super) fn require_sharing_environment() -> Result<()> {
+    for (name, value) in SHARING {
+        require!(
+            env::var_os(name).is_some_and(|set| set == value),
+            "ranks can share a GPU only with {name}={value}; call `prepare_shared_gpu` first, and do not override it"
+        );
+    }
+    Ok(())
+}

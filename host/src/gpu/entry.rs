@@ -1,0 +1,119 @@
+//! A kernel compiled for one rank's GPU.
+
+use std::ffi::{CStr, CString, c_void};
+use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::sys::{self, CUfunction_attribute, CUjit_option};
+use cudarc::driver::{CudaContext, CudaStream, result};
+use symfuse_kernels::abi::FAULT_SINK_SYMBOL;
+
+use super::member::Member;
+use crate::rendezvous::lock;
+use crate::{Error, Grid, Result};
+
+/// Each rank has a module of its own, because the module's fault sink is the rank's.
+pub(crate) struct Entry {
+    module: sys::CUmodule,
+    function: sys::CUfunction,
+    context: Arc<CudaContext>,
+    multiprocessors: u32,
+    pub ranks_on_device: u32,
+    pub max_threads: u32,
+    /// The last block size asked about in the high half, and the answer in the low half.
+    last_residency: AtomicU64,
+}
+
+// SAFETY: the driver's module and function handles may be used from any thread.
+unsafe impl Send for Entry {}
+// SAFETY: as above.
+unsafe impl Sync for Entry {}
+
+impl Entry {
+    pub(super) fn load(member: &Member, ptx: String, name: &str) -> Result<Self> {
+        let c_string = |text: String| {
+            CString::new(text).map_err(|_| Error::InvalidArgument("the PTX holds a NUL byte".to_owned()))
+        };
+        member.context.bind_to_thread()?;
+        let mut entry = Self {
+            module: compile(&c_string(ptx)?, name)?,
+            function: ptr::null_mut(),
+            context: member.context.clone(),
+            multiprocessors: member.info.multiprocessors,
+            ranks_on_device: member.ranks_on_device,
+            max_threads: 0,
+            last_residency: AtomicU64::new(0),
+        };
+        let stream = lock(&member.stream).clone();
+        // SAFETY: the module is live, and `symfuse-kernels` defines the variable as a `u64`.
+        unsafe {
+            entry.function = result::module::get_function(entry.module, c_string(name.to_owned())?)?;
+            let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
+            entry.max_threads = result::function::get_function_attribute(entry.function, attribute)?.unsigned_abs();
+            let (variable, _) = result::module::get_global(entry.module, FAULT_SINK_SYMBOL.to_owned())?;
+            let address = [member.sink.address];
+            result::memcpy_htod_async(variable, &address, stream.cu_stream())?;
+            stream.synchronize()?;
+        }
+        Ok(entry)
+    }
+
+    pub fn resident_blocks(&self, threads: u32) -> Result<u32> {
+        let last = self.last_residency.load(Ordering::Relaxed);
+        if last >> 32 == threads.into() {
+            return Ok(last as u32);
+        }
+        self.context.bind_to_thread()?;
+        // SAFETY: the function is live.
+        let per_multiprocessor =
+            unsafe { result::occupancy::max_active_block_per_multiprocessor(self.function, threads as i32, 0) }?;
+        let blocks = per_multiprocessor.unsigned_abs() * self.multiprocessors / self.ranks_on_device;
+        self.last_residency.store(u64::from(threads) << 32 | u64::from(blocks), Ordering::Relaxed);
+        Ok(blocks)
+    }
+
+    /// # Safety
+    ///
+    /// `arguments` point to values of the kernel's parameter types, and its contract holds.
+    pub unsafe fn launch(&self, stream: &CudaStream, grid: Grid, arguments: &mut [*mut c_void]) -> Result<()> {
+        self.context.bind_to_thread()?;
+        // SAFETY: the same contract.
+        Ok(unsafe {
+            result::launch_kernel(
+                self.function,
+                grid.blocks.into(),
+                grid.threads.into(),
+                0,
+                stream.cu_stream(),
+                arguments,
+            )
+        }?)
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let _ = self.context.bind_to_thread();
+        // SAFETY: the member keeps its entries until its kernels have ended.
+        let _ = unsafe { result::module::unload(self.module) };
+    }
+}
+
+fn compile(ptx: &CStr, name: &str) -> Result<sys::CUmodule> {
+    // One rank at a time, so that the others find the first one's result in the driver's cache.
+    static COMPILER: Mutex<()> = Mutex::new(());
+    let _turn = lock(&COMPILER);
+
+    let (mut module, mut log) = (ptr::null_mut(), [0u8; 4096]);
+    let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
+    // SAFETY: the text ends in NUL, and the log has the stated size.
+    let status = unsafe {
+        sys::cuModuleLoadDataEx(&raw mut module, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
+    };
+    status.result().map(|()| module).map_err(|error| {
+        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        Error::Unsupported(format!("the driver cannot compile `{name}`, and may be too old: {error} {log}"))
+    })
+}

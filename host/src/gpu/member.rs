@@ -1,0 +1,156 @@
+//! The CUDA and NCCL objects of a rank, and the order in which they are released.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::{CudaContext, CudaStream, result, sys};
+use symfuse_kernels::abi::{FaultRecord, FaultSink};
+
+use super::GpuInfo;
+use super::entry::Entry;
+use crate::nccl::{Comm, Nccl, RawDevComm};
+use crate::rendezvous::lock;
+use crate::world::on_threads;
+use crate::{Error, Result};
+
+/// Something that kernels may still be using when its owner is dropped.
+pub(super) enum Resource {
+    Memory(u64),
+    Window(u64),
+    DevComm(Box<RawDevComm>),
+}
+
+/// The PTX's identity, the entry's name and the launch bound.
+type EntryKey = ((usize, usize), &'static str, Option<u32>);
+
+pub(super) struct Member {
+    pub nccl: &'static Nccl,
+    pub context: Arc<CudaContext>,
+    pub info: GpuInfo,
+    pub ranks_on_device: u32,
+    pub stream: Mutex<Arc<CudaStream>>,
+    /// The error is why it had to be aborted.
+    comm: Mutex<Result<Comm>>,
+    pub sink: Sink,
+    pub entries: Mutex<HashMap<EntryKey, Arc<Entry>>>,
+    /// Dropped by their owners, in the order in which they must be released.
+    retired: Mutex<Vec<Resource>>,
+}
+
+impl Member {
+    pub fn new(comm: Comm, (context, info): (Arc<CudaContext>, GpuInfo), ranks_on_device: u32) -> Result<Self> {
+        let stream = context.new_stream()?;
+        Ok(Self {
+            nccl: comm.nccl,
+            sink: Sink::new(&stream)?,
+            stream: Mutex::new(stream),
+            comm: Mutex::new(Ok(comm)),
+            entries: Mutex::default(),
+            retired: Mutex::default(),
+            context,
+            info,
+            ranks_on_device,
+        })
+    }
+
+    /// Makes NCCL calls with the right context current, one thread at a time.
+    pub fn with_comm<R>(&self, calls: impl FnOnce(&Comm) -> Result<R>) -> Result<R> {
+        self.context.bind_to_thread()?;
+        calls(lock(&self.comm).as_ref().map_err(Clone::clone)?)
+    }
+
+    /// Ends NCCL's own kernels. Every later NCCL call fails with `cause`.
+    pub fn abort(&self, cause: Error) {
+        if let Ok(comm) = std::mem::replace(&mut *lock(&self.comm), Err(cause)) {
+            // There is nothing more to try.
+            let _ = comm.abort();
+        }
+    }
+
+    /// Releasing waits for the whole GPU. If other ranks use it, their kernels may be waiting for
+    /// this rank's next launch, so the resources wait for a moment when all ranks are idle.
+    pub fn retire(&self, resources: impl Iterator<Item = Resource>) {
+        lock(&self.retired).extend(resources);
+        if self.ranks_on_device == 1 {
+            self.release_retired();
+        }
+    }
+
+    /// Failures are ignored: they mean a lost context or communicator, which the next call reports.
+    pub fn release_retired(&self) {
+        let retired = std::mem::take(&mut *lock(&self.retired));
+        if retired.is_empty() || self.context.synchronize().is_err() {
+            return;
+        }
+        for resource in retired {
+            // SAFETY: each was made by this member, is released once, and all kernels have ended.
+            let _ = unsafe {
+                match resource {
+                    Resource::Memory(address) => self.nccl.free(address),
+                    Resource::Window(window) => self.with_comm(|comm| comm.deregister(window)),
+                    Resource::DevComm(raw) => self.with_comm(|comm| comm.destroy_dev_comm(&raw)),
+                }
+            };
+        }
+    }
+
+    fn close(self, end: fn(Comm) -> Result<()>) -> Result<()> {
+        self.context.synchronize()?;
+        self.release_retired();
+        self.comm.into_inner().unwrap_or_else(std::sync::PoisonError::into_inner).and_then(end)
+    }
+}
+
+/// The members that this process has in one communicator. They are closed together, when the last
+/// rank is dropped, because `ncclCommDestroy` waits for the other ranks of the node.
+pub(super) struct Clique {
+    pub members: Vec<Member>,
+    /// Whether there are no ranks in other processes, which might never come.
+    pub complete: bool,
+}
+
+impl Drop for Clique {
+    fn drop(&mut self) {
+        let end = if self.complete { Comm::destroy } else { Comm::abort };
+        // A drop has nobody to report to.
+        let _ = on_threads(self.members.drain(..), |member| member.close(end));
+    }
+}
+
+/// A [`FaultSink`] on the device, and its [`FaultRecord`] in mapped host memory.
+pub(super) struct Sink {
+    pub address: u64,
+    record: u64,
+    context: Arc<CudaContext>,
+}
+
+impl Sink {
+    fn new(stream: &CudaStream) -> Result<Self> {
+        let mut sink = Self { address: 0, record: 0, context: stream.context().clone() };
+        // SAFETY: both allocations are new, large enough, and initialised before anything reads them.
+        // With unified addressing, mapped memory has one address on the host and the device.
+        unsafe {
+            let record = result::malloc_host(size_of::<FaultRecord>(), sys::CU_MEMHOSTALLOC_DEVICEMAP)?;
+            record.cast::<FaultRecord>().write_bytes(0, 1);
+            sink.record = record as u64;
+            sink.address = result::malloc_sync(size_of::<FaultSink>())?;
+            let contents = [FaultSink { failed: 0, reserved: 0, record: sink.record }];
+            result::memcpy_htod_async(sink.address, &contents, stream.cu_stream())?;
+            stream.synchronize()?;
+        }
+        Ok(sink)
+    }
+
+    pub fn record(&self) -> FaultRecord {
+        // SAFETY: the record lives as long as `self`.
+        unsafe { crate::rank::read_fault_record(self.record as *const FaultRecord) }
+    }
+}
+
+impl Drop for Sink {
+    fn drop(&mut self) {
+        let _ = self.context.bind_to_thread();
+        // SAFETY: the member's kernels have ended, and freeing null does nothing.
+        let _ = unsafe { (result::free_sync(self.address), result::free_host(self.record as *mut _)) };
+    }
+}

@@ -1,0 +1,60 @@
+//! The host side of symfuse: communicators, symmetric buffers, launches and checked collectives, on
+//! GPUs through NCCL or on the CPU back end.
+//!
+//! The CUDA driver and NCCL are loaded at run time, so building needs neither.
+//!
+//! ```
+//! use symfuse_host::{AllReduce, AllReduceOptions, Options, World};
+//!
+//! // On GPUs: `World::gpu(&[0, 1, 2, 3], &Options::new())`.
+//! let world = World::cpu(4, &Options::new())?;
+//! let sums = world.each(|comm| {
+//!     let mut data = comm.alloc::<f32>(1000)?;
+//!     let mut all_reduce = AllReduce::new(comm, &AllReduceOptions::new())?;
+//!     data.write(&[comm.rank() as f32; 1000])?;
+//!     all_reduce.run_in_place(&mut data)?;
+//!     data.read()
+//! })?;
+//! assert_eq!(sums, vec![vec![6.0; 1000]; 4]);
+//! # Ok::<(), symfuse_host::Error>(())
+//! ```
+//!
+//! # Set-up calls
+//!
+//! Some calls are marked as set-up calls. Every rank makes them, in the same order, each from its
+//! own thread or process; [`World::each`] provides the threads. They first wait for the rank's
+//! stream. If a rank fails, disagrees or does not come by the [timeout](Options::timeout), all get
+//! an error. Launches only enqueue, so one thread can make them for many ranks.
+
+mod all_reduce;
+mod buffer;
+mod communicator;
+mod cpu;
+mod dev_comm;
+mod error;
+mod function;
+mod gpu;
+mod graph;
+mod grid;
+mod nccl;
+mod options;
+mod ptx;
+mod rank;
+mod rendezvous;
+mod world;
+
+pub use all_reduce::{Algorithm, AllReduce, AllReduceOptions, ReduceOp};
+pub use buffer::{SymBuffer, SymView, SymViewMut};
+pub use communicator::{Backend, Communicator, Properties};
+pub use cpu::Traffic;
+pub use cudarc;
+pub use dev_comm::{DeviceCommunicator, Requirements};
+pub use error::{Error, Result};
+pub use function::{Args, Function};
+pub use gpu::{GpuInfo, driver_version, gpus, prepare_shared_gpu};
+pub use graph::Graph;
+pub use grid::Grid;
+pub use nccl::{UniqueId, Version, nccl_version};
+pub use options::Options;
+pub use ptx::{Ptx, READY_MADE_PTX};
+pub use world::World;

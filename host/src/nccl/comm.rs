@@ -1,0 +1,136 @@
+//! An `ncclComm_t` and the calls on it. Each needs its GPU's context to be current.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use cudarc::driver::CudaStream;
+use symfuse_kernels::Team;
+
+use super::layout::{self, NEWEST_KNOWN, RawDevComm};
+use super::{Nccl, UniqueId, Version, call, sys};
+use crate::Result;
+
+/// A communicator handle. Its owner ends it with [`destroy`](Self::destroy) or [`abort`](Self::abort).
+pub(crate) struct Comm {
+    pub nccl: &'static Nccl,
+    handle: sys::Comm,
+}
+
+// SAFETY: NCCL lets any thread use a communicator, one at a time; the owner keeps it in a mutex.
+unsafe impl Send for Comm {}
+
+impl Comm {
+    pub fn init_all(nccl: &'static Nccl, devices: &[c_int]) -> Result<Vec<Self>> {
+        let mut handles = vec![ptr::null_mut(); devices.len()];
+        // SAFETY: there is room for one handle per device.
+        unsafe { call!(nccl, ncclCommInitAll(handles.as_mut_ptr(), devices.len() as c_int, devices.as_ptr())) }?;
+        Ok(handles.into_iter().map(|handle| Self { nccl, handle }).collect())
+    }
+
+    pub fn init_rank(nccl: &'static Nccl, id: UniqueId, rank: c_int, size: c_int) -> Result<Self> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: `handle` is writable.
+        unsafe { call!(nccl, ncclCommInitRank(&raw mut handle, size, id.0, rank)) }?;
+        Ok(Self { nccl, handle })
+    }
+
+    /// Waits for the node's other ranks.
+    pub fn destroy(self) -> Result<()> {
+        // SAFETY: the handle is live, and is consumed here.
+        unsafe { call!(self.nccl, ncclCommDestroy(self.handle)) }
+    }
+
+    /// Waits for nobody, and ends NCCL's own kernels.
+    pub fn abort(self) -> Result<()> {
+        // SAFETY: the handle is live, and is consumed here.
+        unsafe { call!(self.nccl, ncclCommAbort(self.handle)) }
+    }
+
+    /// The world team and the LSA team.
+    pub fn teams(&self) -> (Team, Team) {
+        let functions = &self.nccl.functions;
+        // SAFETY: the handle is live.
+        unsafe { ((functions.ncclTeamWorld)(self.handle), (functions.ncclTeamLsa)(self.handle)) }
+    }
+
+    /// Device API support and multimem support. 2.28.9 cannot tell.
+    pub fn support(&self) -> Result<Option<(bool, bool)>> {
+        let Some(query) = self.nccl.functions.ncclCommQueryProperties else { return Ok(None) };
+        let mut properties = layout::blank_properties(self.nccl.version.min(NEWEST_KNOWN));
+        // SAFETY: the handle is live, and the buffer is larger than any version's struct.
+        self.nccl.check("ncclCommQueryProperties", unsafe { query(self.handle, properties.as_mut_ptr()) })?;
+        Ok(Some(layout::support(&properties)))
+    }
+
+    /// # Safety
+    ///
+    /// The memory stays allocated until the window is deregistered.
+    pub unsafe fn register(&self, address: u64, bytes: usize) -> Result<sys::Window> {
+        let (mut window, flags) = (0, sys::WINDOW_COLL_SYMMETRIC);
+        // SAFETY: the handle is live, and outside a group `window` is written before the call returns.
+        unsafe { call!(self.nccl, ncclCommWindowRegister(self.handle, address, bytes, &raw mut window, flags)) }?;
+        Ok(window)
+    }
+
+    /// # Safety
+    ///
+    /// `window` is registered here, and no kernel uses it any more.
+    pub unsafe fn deregister(&self, window: sys::Window) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { call!(self.nccl, ncclCommWindowDeregister(self.handle, window)) }
+    }
+
+    /// Where NCCL says that a peer's part of a window starts. 2.28.9 cannot tell.
+    ///
+    /// # Safety
+    ///
+    /// `window` is registered here.
+    pub unsafe fn peer_address(&self, window: sys::Window, lsa_rank: u32) -> Result<Option<u64>> {
+        let Some(query) = self.nccl.functions.ncclGetLsaDevicePointer else { return Ok(None) };
+        let mut address = 0;
+        // SAFETY: the window is live, and `address` is writable.
+        self.nccl.check("ncclGetLsaDevicePointer", unsafe { query(window, 0, lsa_rank as c_int, &raw mut address) })?;
+        Ok(Some(address))
+    }
+
+    pub fn create_dev_comm(&self, headers: Option<Version>, barriers: u32, multimem: bool) -> Result<Box<RawDevComm>> {
+        let library = self.nccl.version;
+        let requirements =
+            layout::requirements(library, headers.unwrap_or(library.min(NEWEST_KNOWN)), barriers, multimem);
+        let mut raw = Box::new(RawDevComm::zeroed());
+        // SAFETY: the handle is live, and both buffers are larger than any version's structs.
+        unsafe { call!(self.nccl, ncclDevCommCreate(self.handle, requirements.as_ptr(), raw.as_mut_ptr())) }?;
+        Ok(raw)
+    }
+
+    /// # Safety
+    ///
+    /// `raw` was created here, and no kernel uses it any more.
+    pub unsafe fn destroy_dev_comm(&self, raw: &RawDevComm) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { call!(self.nccl, ncclDevCommDestroy(self.handle, raw.as_ptr())) }
+    }
+
+    /// # Safety
+    ///
+    /// Both addresses hold `count` elements of `data_type` until the stream has done the work.
+    pub unsafe fn all_reduce(
+        &self,
+        [send, recv]: [u64; 2],
+        count: usize,
+        data_type: c_int,
+        op: c_int,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { call!(self.nccl, ncclAllReduce(send, recv, count, data_type, op, self.handle, stream.cu_stream())) }
+    }
+
+    /// # Safety
+    ///
+    /// `send` holds `bytes`, and `recv` that many per rank, until the stream has done the work.
+    pub unsafe fn all_gather(&self, [send, recv]: [u64; 2], bytes: usize, stream: &CudaStream) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { call!(self.nccl, ncclAllGather(send, recv, bytes, sys::UINT8, self.handle, stream.cu_stream())) }
+    }
+}

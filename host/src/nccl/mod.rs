@@ -1,0 +1,165 @@
+//! Loading NCCL, and turning its statuses into errors.
+
+mod comm;
+mod layout;
+pub(crate) mod sys;
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, OsString, c_int};
+use std::fmt;
+use std::sync::{Mutex, PoisonError};
+
+pub(crate) use comm::Comm;
+pub(crate) use layout::{DevCommFields, RawDevComm};
+use libloading::Library;
+
+use crate::{Error, Options, Result};
+
+/// The version of NCCL or of the CUDA driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(u32);
+
+impl Version {
+    /// Version `major.minor.patch`.
+    pub const fn new(major: u8, minor: u8, patch: u8) -> Self {
+        Self(major as u32 * 10_000 + minor as u32 * 100 + patch as u32)
+    }
+
+    /// The number that NCCL's headers call `NCCL_VERSION_CODE`.
+    pub const fn code(self) -> u32 {
+        self.0
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0 / 10_000, self.0 / 100 % 100, self.0 % 100)
+    }
+}
+
+/// Loads NCCL and tells its version. It needs no GPU.
+///
+/// # Errors
+///
+/// If the library is missing or older than 2.28.9.
+pub fn nccl_version(options: &Options) -> Result<Version> {
+    Ok(Nccl::load(options)?.version)
+}
+
+/// The name of a communicator that processes [join](crate::Communicator::join). One process makes
+/// it and sends its bytes to the others.
+#[doc(alias = "ncclUniqueId")]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct UniqueId(pub(crate) sys::UniqueId);
+
+impl UniqueId {
+    /// Makes an id. This process must live until all ranks have joined.
+    ///
+    /// # Errors
+    ///
+    /// If NCCL is missing or finds no network interface.
+    pub fn new(options: &Options) -> Result<Self> {
+        let nccl = Nccl::load(options)?;
+        let mut id = sys::UniqueId([0; 128]);
+        // SAFETY: `id` is writable.
+        unsafe { call!(nccl, ncclGetUniqueId(&raw mut id)) }?;
+        Ok(Self(id))
+    }
+
+    /// The id that [`to_bytes`](Self::to_bytes) gave.
+    pub const fn from_bytes(bytes: [u8; 128]) -> Self {
+        Self(sys::UniqueId(bytes))
+    }
+
+    /// The bytes to send to the other ranks.
+    pub const fn to_bytes(self) -> [u8; 128] {
+        self.0.0
+    }
+}
+
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("UniqueId").finish_non_exhaustive()
+    }
+}
+
+/// Calls an NCCL function and checks its status.
+macro_rules! call {
+    ($nccl:expr, $function:ident($($argument:expr),*)) => {
+        $nccl.check(stringify!($function), ($nccl.functions.$function)($($argument),*))
+    };
+}
+
+use call;
+
+/// A loaded library. It is never unloaded, because its threads may outlive its communicators.
+pub(crate) struct Nccl {
+    functions: sys::Functions,
+    pub version: Version,
+}
+
+impl Nccl {
+    pub fn load(options: &Options) -> Result<&'static Self> {
+        static LOADED: Mutex<BTreeMap<OsString, &'static Nccl>> = Mutex::new(BTreeMap::new());
+
+        let named = options.nccl_library.clone().map(OsString::from).or_else(|| std::env::var_os("SYMFUSE_NCCL"));
+        let path = named.filter(|path| !path.is_empty()).unwrap_or_else(|| "libnccl.so.2".into());
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(nccl) = loaded.get(&path) {
+            return Ok(nccl);
+        }
+        let nccl = Box::leak(Box::new(Self::open(&path)?));
+        loaded.insert(path, nccl);
+        Ok(nccl)
+    }
+
+    fn open(path: &OsString) -> Result<Self> {
+        let missing = |error: libloading::Error| {
+            Error::NoNccl(std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
+        };
+        // SAFETY: the user vouches that the file is NCCL, and every NCCL has this `ncclGetVersion`.
+        unsafe {
+            let library: &'static Library = Box::leak(Box::new(Library::new(path).map_err(missing)?));
+            let get_version = library.get::<unsafe extern "C" fn(*mut c_int) -> sys::Status>("ncclGetVersion");
+            let mut code = 0;
+            get_version.map_err(missing)?(&raw mut code);
+            let version = Version(code.unsigned_abs());
+            version.at_least(Version::new(2, 28, 9), "symfuse")?;
+            Ok(Self { functions: sys::Functions::resolve(library).map_err(missing)?, version })
+        }
+    }
+
+    fn check(&self, call: &'static str, status: sys::Status) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: both return C strings that the library owns, and the second ignores its argument.
+        let [kind, detail] = unsafe {
+            [(self.functions.ncclGetErrorString)(status), (self.functions.ncclGetLastError)(std::ptr::null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        Err(Error::Nccl { call, message: format!("{kind}. {detail}").trim().to_owned() })
+    }
+
+    /// Allocates on the current device.
+    pub fn alloc(&self, bytes: usize) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: `address` is writable.
+        unsafe { call!(self, ncclMemAlloc(&raw mut address, bytes)) }?;
+        Ok(address)
+    }
+
+    /// # Safety
+    ///
+    /// `address` is from [`alloc`](Self::alloc), and nothing uses it any more.
+    pub unsafe fn free(&self, address: u64) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { call!(self, ncclMemFree(address)) }
+    }
+}
+
+impl Version {
+    pub(crate) fn at_least(self, needed: Self, feature: &'static str) -> Result<()> {
+        if self >= needed { Ok(()) } else { Err(Error::OldNccl { feature, needed, found: self }) }
+    }
+}

@@ -1,0 +1,115 @@
+//! Embedded PTX, and cutting one kernel out of it.
+
+use crate::{Error, Result};
+
+/// The PTX of one crate of kernels, for one or more architectures.
+#[derive(Clone, Copy)]
+pub struct Ptx(&'static [&'static str]);
+
+/// The [`Ptx`] that `PtxBuilder::build(NAME)` made in this crate's build script.
+#[macro_export]
+macro_rules! include_ptx {
+    ($name:literal) => {
+        $crate::Ptx::new(include!(concat!(env!("OUT_DIR"), "/", $name, ".ptx.rs")))
+    };
+}
+
+/// The ready-made kernels, for every architecture.
+pub static READY_MADE_PTX: Ptx = include_ptx!("symfuse");
+
+const ENTRY: &str = "\n.visible .entry ";
+
+impl Ptx {
+    /// Wraps what `symfuse-builder` made: one text per architecture.
+    pub const fn new(texts: &'static [&'static str]) -> Self {
+        Self(texts)
+    }
+
+    /// Each architecture's name, such as `sm_90`, and its text.
+    pub fn modules(self) -> impl Iterator<Item = (&'static str, &'static str)> {
+        self.0.iter().map(|&text| (text.lines().find_map(|line| line.strip_prefix(".target ")).unwrap_or(""), text))
+    }
+
+    /// Numbers that two values share only if they are the same texts.
+    pub(crate) fn identity(self) -> (usize, usize) {
+        (self.0.as_ptr().addr(), self.0.len())
+    }
+
+    /// The newest module that a GPU of this compute capability can run, with `entry` as its only kernel.
+    pub(crate) fn extract(self, (major, minor): (u32, u32), entry: &str, bound: Option<u32>) -> Result<String> {
+        let level_if_runnable = |arch: &str| {
+            let number = arch.strip_prefix("sm_")?;
+            let level: u32 = number.trim_end_matches('f').parse().ok()?;
+            // Code for a family runs on that major version alone.
+            (level <= 10 * major + minor && (!number.ends_with('f') || level / 10 == major)).then_some(level)
+        };
+        let best = self.modules().filter_map(|(arch, text)| Some((level_if_runnable(arch)?, arch, text)));
+        let Some((_, arch, text)) = best.max_by_key(|&(level, ..)| level) else {
+            return Err(Error::Unsupported(format!(
+                "`{entry}` was built as {self:?}, which a GPU of compute capability {major}.{minor} cannot run; \
+                 symfuse needs sm_80 or later, and the builder's `archs` must have one that old"
+            )));
+        };
+
+        let mut parts = text.split(ENTRY);
+        let (mut module, mut found) = (parts.next().unwrap_or("").to_owned(), false);
+        for part in parts {
+            // Functions and variables may follow an entry. Only a body's own brace starts a line.
+            let (kernel, rest) = part.split_at(part.find("\n}").map_or(part.len(), |brace| brace + 2));
+            if kernel.strip_prefix(entry).is_some_and(|signature| signature.starts_with('(')) {
+                found = true;
+                module += ENTRY;
+                module += &with_bound(kernel, bound);
+            }
+            module += rest;
+        }
+        if !found {
+            return Err(Error::Unsupported(format!(
+                "the {arch} PTX has no kernel `{entry}`; it is another crate's PTX, or {arch} lacks what the kernel needs"
+            )));
+        }
+        Ok(module)
+    }
+}
+
+fn with_bound(kernel: &str, bound: Option<u32>) -> String {
+    let old = kernel.lines().find(|line| line.starts_with(".maxntid "));
+    old.zip(bound)
+        .map_or_else(|| kernel.to_owned(), |(old, new)| kernel.replacen(old, &format!(".maxntid {new}, 1, 1"), 1))
+}
+
+impl std::fmt::Debug for Ptx {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.modules().map(|(arch, _)| arch)).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SUM: &str = "symfuse_all_reduce_sum_f32";
+
+    #[test]
+    fn the_newest_runnable_architecture_is_chosen() {
+        for (capability, arch) in [((8, 6), "sm_80"), ((9, 0), "sm_90"), ((10, 3), "sm_100f"), ((12, 0), "sm_90")] {
+            let module = READY_MADE_PTX.extract(capability, SUM, None).unwrap();
+            assert!(module.contains(&format!(".target {arch}\n")), "{capability:?}");
+        }
+        assert!(READY_MADE_PTX.extract((7, 5), SUM, None).unwrap_err().to_string().contains("7.5"));
+    }
+
+    #[test]
+    fn one_whole_entry_is_kept() {
+        let module = READY_MADE_PTX.extract((9, 0), SUM, Some(1024)).unwrap();
+        assert_eq!(module.matches(".entry").count(), 1);
+        assert_eq!(module.matches('{').count(), module.matches('}').count());
+        assert!(module.contains(".maxntid 1024, 1, 1") && module.contains("symfuse_fault_sink[8]"));
+    }
+
+    #[test]
+    fn a_kernel_that_the_architecture_lacks_is_named() {
+        let error = READY_MADE_PTX.extract((9, 0), "symfuse_all_reduce_multimem_e4m3", None).unwrap_err();
+        assert!(error.to_string().contains("sm_90 PTX has no kernel `symfuse_all_reduce_multimem_e4m3`"), "{error}");
+    }
+}

@@ -1,0 +1,132 @@
+//! The state of one rank that all its owners share, and how ranks agree during set-up.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use symfuse_kernels::abi::FaultRecord;
+
+use crate::rendezvous::{Rendezvous, Words};
+use crate::{Error, Properties, Result, cpu, gpu};
+
+pub(crate) enum Device {
+    Gpu(gpu::Device),
+    Cpu(cpu::Device),
+}
+
+/// Every buffer, device communicator and function holds its rank, so any order of drops is right.
+pub(crate) struct Rank {
+    pub device: Device,
+    pub properties: Properties,
+    pub timeout: Duration,
+    /// `None` if the ranks are separate processes, which meet through NCCL.
+    pub rendezvous: Option<Arc<Rendezvous>>,
+}
+
+impl Rank {
+    pub fn gpu(&self, feature: &str) -> Result<&gpu::Device> {
+        match &self.device {
+            Device::Gpu(gpu) => Ok(gpu),
+            Device::Cpu(_) => Err(Error::Unsupported(format!("{feature} needs a GPU, and this is the CPU back end"))),
+        }
+    }
+
+    /// Fails if a kernel has. It makes no driver call.
+    pub fn check_health(&self) -> Result<()> {
+        let record = match &self.device {
+            Device::Gpu(gpu) => gpu.fault_record(),
+            Device::Cpu(cpu) => cpu.fault_record()?,
+        };
+        record.decode().map_or(Ok(()), |fault| Err(Error::Kernel { rank: self.properties.rank, fault }))
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        match &self.device {
+            Device::Gpu(gpu) => gpu.stream().synchronize()?,
+            Device::Cpu(cpu) => cpu.synchronize()?,
+        }
+        self.check_health()
+    }
+
+    pub fn require_device_api(&self) -> Result<()> {
+        if self.properties.device_api { Ok(()) } else { Err(Error::NoDeviceApi) }
+    }
+
+    /// Opens a set-up call. When it returns, all ranks are in the same call with the same `value`
+    /// of `what`, and none has a kernel running that a device-wide sync could wait for.
+    pub fn begin_set_up(&self, call: &'static str, what: &str, value: Result<u64>) -> Result<u64> {
+        let value = self.agree(call, what, self.synchronize().and(value))?;
+        if let Device::Gpu(gpu) = &self.device {
+            gpu.release_retired();
+        }
+        Ok(value)
+    }
+
+    /// Fails on all ranks unless all have the same `value`.
+    pub fn agree(&self, call: &'static str, what: &str, value: Result<u64>) -> Result<u64> {
+        let values = self.gather(call, value)?;
+        match values.iter().position(|&value| value != values[0]) {
+            None => Ok(values[0]),
+            Some(other) => Err(Error::RanksDisagree(format!(
+                "`{call}`: {what} is {} on rank 0 and {} on rank {other}; it must be the same on all ranks",
+                values[0], values[other],
+            ))),
+        }
+    }
+
+    /// Fails on all ranks if `outcome` is a failure on any.
+    pub fn all_succeed<T>(&self, call: &'static str, outcome: Result<T>) -> Result<T> {
+        self.gather(call, outcome.as_ref().map(|_| 0).map_err(Clone::clone))?;
+        outcome
+    }
+
+    /// Every rank's `value`. A rank that has failed still takes part, so that nobody waits for it.
+    pub fn gather(&self, call: &'static str, value: Result<u64>) -> Result<Vec<u64>> {
+        let call_id = BuildHasherDefault::<DefaultHasher>::default().hash_one(call);
+        let words = [call_id, u64::from(value.is_err()), *value.as_ref().unwrap_or(&0)];
+        let all = self.exchange(words, call);
+        value?;
+        (0..).zip(all?).map(|(rank, [their_call, failed, value])| {
+            if their_call != call_id {
+                let own = self.properties.rank;
+                Err(Error::RanksDisagree(format!(
+                    "rank {own} is in `{call}` and rank {rank} in another call; all ranks must make the same set-up \
+                     calls in the same order"
+                )))
+            } else if failed != 0 {
+                Err(Error::RankFailed { rank, call })
+            } else {
+                Ok(value)
+            }
+        }).collect()
+    }
+
+    fn exchange(&self, words: Words, call: &'static str) -> Result<Vec<Words>> {
+        match &self.rendezvous {
+            Some(rendezvous) => rendezvous.exchange(self.properties.rank, words, call, self.timeout),
+            None => self.gpu(call)?.exchange(words, self.properties.size, call, self.timeout),
+        }
+    }
+}
+
+/// What keeps a window or a device communicator alive.
+#[expect(dead_code, reason = "held for their drops")]
+pub(crate) enum Lease {
+    Gpu(gpu::Lease),
+    Cpu(Arc<cpu::Extent>),
+}
+
+/// Reads a record that a kernel may be writing.
+///
+/// # Safety
+///
+/// `record` is live and aligned.
+pub(crate) unsafe fn read_fault_record(record: *const FaultRecord) -> FaultRecord {
+    // SAFETY: `kind` is written atomically and last, and nothing is written after it.
+    unsafe {
+        let kind = AtomicU32::from_ptr((&raw const (*record).kind).cast_mut()).load(Ordering::Acquire);
+        if kind == 0 { FaultRecord::zeroed() } else { record.read_volatile() }
+    }
+}

@@ -1,0 +1,63 @@
+//! Where the ranks of one process meet during set-up calls.
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::{Error, Result};
+
+/// What each rank brings to a meeting.
+pub(crate) type Words = [u64; 3];
+
+/// Locks a mutex whose data no panic can leave half-changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) struct Rendezvous {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    arrived: Vec<Option<Words>>,
+    /// Ranks that are known not to come, so that nobody waits out the timeout for them.
+    absent: Vec<bool>,
+    meetings: u64,
+    last_meeting: Vec<Words>,
+}
+
+impl Rendezvous {
+    pub fn new(ranks: usize) -> Self {
+        let state = State { arrived: vec![None; ranks], absent: vec![false; ranks], meetings: 0, last_meeting: vec![] };
+        Self { state: Mutex::new(state), changed: Condvar::new() }
+    }
+
+    /// Waits for all ranks, and returns what each brought.
+    pub fn exchange(&self, rank: u32, words: Words, call: &'static str, timeout: Duration) -> Result<Vec<Words>> {
+        let mut state = lock(&self.state);
+        let (meeting, start) = (state.meetings, Instant::now());
+        state.arrived[rank as usize] = Some(words);
+        while state.meetings == meeting {
+            let missing = || (0..state.arrived.len()).filter(|&other| state.arrived[other].is_none());
+            let Some(culprit) = missing().find(|&other| state.absent[other]).or(missing().next()) else {
+                state.last_meeting = state.arrived.iter_mut().filter_map(Option::take).collect();
+                state.meetings += 1;
+                self.changed.notify_all();
+                break;
+            };
+            let waited = start.elapsed();
+            if state.absent[culprit] || waited >= timeout {
+                state.arrived[rank as usize] = None;
+                return Err(Error::RankMissing { rank: culprit as u32, call, waited });
+            }
+            state = self.changed.wait_timeout(state, timeout - waited).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        // The next meeting cannot end without this rank, so this is still the one that it joined.
+        Ok(state.last_meeting.clone())
+    }
+
+    pub fn set_absent(&self, rank: u32, absent: bool) {
+        lock(&self.state).absent[rank as usize] = absent;
+        self.changed.notify_all();
+    }
+}

@@ -1,0 +1,121 @@
+//! All ranks of a communicator in one process.
+
+use std::sync::Arc;
+use std::{panic, thread};
+
+use symfuse_kernels::FaultKind;
+
+use crate::error::require;
+use crate::rank::Device;
+use crate::rendezvous::Rendezvous;
+use crate::{Communicator, Error, Options, Result, cpu, gpu};
+
+/// More than any NVLink domain has.
+const MAX_RANKS: usize = 128;
+
+/// A communicator whose ranks are all in this process.
+#[derive(Debug)]
+pub struct World {
+    ranks: Vec<Communicator>,
+}
+
+impl World {
+    /// One rank on each of `devices`. A device may be named several times, after
+    /// [`prepare_shared_gpu`](crate::prepare_shared_gpu).
+    ///
+    /// # Errors
+    ///
+    /// If the driver, a device or NCCL is missing or too old, or NCCL fails.
+    #[doc(alias = "ncclCommInitAll")]
+    pub fn gpu(devices: &[usize], options: &Options) -> Result<Self> {
+        check_size(devices.len())?;
+        Self::of(gpu::Device::open_all(devices, options)?.into_iter().map(Device::Gpu).collect(), options)
+    }
+
+    /// `ranks` simulated ranks, which run the same kernel source with no GPU.
+    ///
+    /// # Errors
+    ///
+    /// If `ranks` is not from 1 to 128, or the system refuses threads or address space.
+    pub fn cpu(ranks: usize, options: &Options) -> Result<Self> {
+        check_size(ranks)?;
+        Self::of(cpu::Device::open_all(ranks as u32)?.into_iter().map(Device::Cpu).collect(), options)
+    }
+
+    fn of(devices: Vec<Device>, options: &Options) -> Result<Self> {
+        let rendezvous = Arc::new(Rendezvous::new(devices.len()));
+        let ranks = on_threads(devices, |device| Communicator::new(device, Some(rendezvous.clone()), options))?;
+        Ok(Self { ranks })
+    }
+
+    /// The ranks, in order.
+    pub fn ranks(&self) -> &[Communicator] {
+        &self.ranks
+    }
+
+    /// The ranks, to move to threads of one's own.
+    pub fn into_ranks(self) -> Vec<Communicator> {
+        self.ranks
+    }
+
+    /// Runs `work` for every rank at once, each on a thread, and returns the results in rank order.
+    ///
+    /// # Errors
+    ///
+    /// A rank's error; one that names its own cause is preferred to one that names another rank.
+    pub fn each<R: Send>(&self, work: impl Fn(&Communicator) -> Result<R> + Sync) -> Result<Vec<R>> {
+        self.each_with(&self.ranks, |comm, _| work(comm))
+    }
+
+    /// Like [`each`](Self::each), and hands each rank one of `items`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`each`](Self::each), and if there is not one item per rank.
+    pub fn each_with<I: Send, R: Send>(
+        &self,
+        items: impl IntoIterator<Item = I>,
+        work: impl Fn(&Communicator, I) -> Result<R> + Sync,
+    ) -> Result<Vec<R>> {
+        let (items, ranks) = (items.into_iter().collect::<Vec<_>>(), self.ranks.len());
+        require!(items.len() == ranks, "`each_with` got {} items for {ranks} ranks; pass one per rank", items.len());
+        let results = on_threads(self.ranks.iter().zip(items), |(comm, item)| {
+            let _absent_afterwards = Presence(comm);
+            work(comm, item)
+        });
+        self.ranks.iter().for_each(|comm| comm.set_absent(false));
+        results
+    }
+}
+
+/// Tells a rank's peers that its work has ended, however it ends.
+struct Presence<'a>(&'a Communicator);
+
+impl Drop for Presence<'_> {
+    fn drop(&mut self) {
+        self.0.set_absent(true);
+    }
+}
+
+fn check_size(ranks: usize) -> Result<()> {
+    require!((1..=MAX_RANKS).contains(&ranks), "a world has from 1 to {MAX_RANKS} ranks, not {ranks}");
+    Ok(())
+}
+
+pub(crate) fn on_threads<I: Send, R: Send>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let results: Vec<_> = thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))).collect()
+    });
+    let blames_a_peer = |error: &&Error| match error {
+        Error::Kernel { fault, .. } => matches!(fault.kind(), FaultKind::Timeout | FaultKind::MultimemTimeout),
+        _ => matches!(error, Error::RankFailed { .. } | Error::RankMissing { .. }),
+    };
+    match results.iter().filter_map(|result| result.as_ref().err()).min_by_key(blames_a_peer) {
+        Some(error) => Err(error.clone()),
+        None => results.into_iter().collect(),
+    }
+}
