@@ -1,1 +1,24 @@
-//! symfuse
+//! Fused GPU communication kernels in Rust, over NCCL's symmetric memory.
+//!
+//! This crate is the host interface, with the ready-made kernels embedded. Device code is in
+//! [`kernels`], and `symfuse-builder` compiles it to PTX.
+//!
+//! ```
+//! use symfuse::{AllReduce, AllReduceOptions, Options, World, bf16};
+//!
+//! // On GPUs: `World::gpu(&[0, 1], &Options::new())`.
+//! let world = World::cpu(2, &Options::new())?;
+//! let sums = world.each(|comm| {
+//!     let (mut send, mut recv) = (comm.alloc(3)?, comm.alloc(3)?);
+//!     let mut all_reduce = AllReduce::new(comm, &AllReduceOptions::new())?;
+//!     send.write(&[1.0, 2.0, 3.0].map(bf16::from_f32))?;
+//!     all_reduce.run(&send, &mut recv)?;
+//!     recv.read()
+//! })?;
+//! assert_eq!(sums[1], [2.0, 4.0, 6.0].map(bf16::from_f32));
+//! # Ok::<(), symfuse::Error>(())
+//! ```
+
+pub use symfuse_host::*;
+pub use symfuse_kernels as kernels;
+pub use symfuse_kernels::{Element, F8E4M3, F8E5M2, Fault, FaultKind, bf16, f16};

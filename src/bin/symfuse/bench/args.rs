@@ -1,0 +1,188 @@
+//! The flags of `symfuse bench`. The short ones and their long names are those of nccl-tests.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{ValueEnum, value_parser};
+use symfuse::{Algorithm, ReduceOp};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The first size in bytes; K, M and G are binary
+    #[arg(short = 'b', long = "minbytes", value_name = "SIZE", default_value = "32M", value_parser = size)]
+    pub min_bytes: usize,
+
+    /// The largest size in bytes
+    #[arg(short = 'e', long = "maxbytes", value_name = "SIZE", default_value = "32M", value_parser = size)]
+    pub max_bytes: usize,
+
+    /// What is added to the size at each step
+    #[arg(short = 'i', long = "stepbytes", value_name = "SIZE", default_value = "1M", value_parser = size)]
+    pub step_bytes: usize,
+
+    /// What the size is multiplied by at each step, if above 1
+    #[arg(short = 'f', long = "stepfactor", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    pub step_factor: u32,
+
+    /// Timed calls per size
+    #[arg(short = 'n', long = "iters", value_name = "N", default_value_t = 20, value_parser = value_parser!(u32).range(1..))]
+    pub iterations: u32,
+
+    /// Untimed calls before them
+    #[arg(short = 'w', long = "warmup_iters", value_name = "N", default_value_t = 1)]
+    pub warm_ups: u32,
+
+    /// The element type
+    #[arg(short = 'd', long = "datatype", value_name = "TYPE", default_value = "float")]
+    pub data_type: DataType,
+
+    /// The operator
+    #[arg(short = 'o', long, default_value = "sum")]
+    pub op: Op,
+
+    /// Checked calls per size; 0 for none
+    #[arg(short = 'c', long = "check", value_name = "N", default_value_t = 1)]
+    pub checks: u32,
+
+    /// How many GPUs to use
+    #[arg(short = 'g', long = "ngpus", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=128))]
+    pub gpus: u32,
+
+    /// Capture the timed calls in a graph and replay it this many times; 0 to launch them one by one
+    #[arg(short = 'G', long = "cudagraph", value_name = "N", default_value_t = 0)]
+    pub graph_replays: u32,
+
+    /// Blocks per rank [default: by size]
+    #[arg(short = 'V', long = "device_cta_count", value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub blocks: Option<u32>,
+
+    /// Shift both buffers by this many elements
+    #[arg(short = 'u', long = "unalign", value_name = "N", default_value_t = 0)]
+    pub unalign: u32,
+
+    /// Give up after waiting this long for a rank; 0 for the default of two minutes
+    #[arg(short = 'T', long, value_name = "SECONDS", default_value_t = 0)]
+    pub timeout: u32,
+
+    /// Also write the results as JSON; if the file has contents, a number is added to the name
+    #[arg(short = 'J', long = "output_file", value_name = "FILE")]
+    pub json: Option<PathBuf>,
+
+    /// How many ranks, dealt out to the GPUs in turn [default: one per GPU]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=128))]
+    pub ranks: Option<u32>,
+
+    /// Where to run; auto takes the CPU only if there is no GPU
+    #[arg(long, default_value = "auto")]
+    pub backend: BackendChoice,
+
+    /// Threads per block
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = value_parser!(u32).range(1..=1024))]
+    pub block_threads: u32,
+
+    /// The kernel
+    #[arg(long, default_value = "lsa")]
+    pub algo: Algo,
+
+    /// Also time ncclAllReduce on the same buffers
+    #[arg(long)]
+    pub vs: Option<Rival>,
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text);
+    bytes.map(|bytes| bytes as usize).map_err(|_| "write a size such as 4096, 64K, 0.5M or 1GiB".to_owned())
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum DataType {
+    Int8,
+    Uint8,
+    Int16,
+    Uint16,
+    Int32,
+    Uint32,
+    Int64,
+    Uint64,
+    Half,
+    Float,
+    Double,
+    Bfloat16,
+    F8e4m3,
+    F8e5m2,
+    All,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Op {
+    Sum,
+    Prod,
+    Max,
+    Min,
+    All,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum BackendChoice {
+    Auto,
+    Gpu,
+    Cpu,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Algo {
+    Lsa,
+    Multimem,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Rival {
+    Nccl,
+}
+
+/// A value as it is written on the command line.
+pub fn name(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+impl Args {
+    /// Refuses flags that contradict each other.
+    pub fn validate(&self) -> Result<()> {
+        let (min, max, gpus) = (self.min_bytes, self.max_bytes, self.gpus);
+        ensure!(min <= max, "-b is {min} bytes and -e is {max}; -b must not be above -e");
+        ensure!(self.step_bytes > 0 || self.step_factor > 1, "-i is 0, so the size would never grow; raise -i or -f");
+        ensure!(self.ranks() >= gpus, "--ranks {} leaves some of the {gpus} GPUs of -g idle; lower -g", self.ranks());
+        Ok(())
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.ranks.unwrap_or(self.gpus)
+    }
+
+    pub fn sizes(&self) -> impl Iterator<Item = usize> {
+        let next = |&size: &usize| match self.step_factor {
+            1 => size.checked_add(self.step_bytes),
+            factor => size.checked_mul(factor as usize).map(|next| next.max(1)),
+        };
+        std::iter::successors(Some(self.min_bytes), next).take_while(|&size| size <= self.max_bytes)
+    }
+
+    pub fn data_types(&self) -> impl Iterator<Item = DataType> {
+        let wanted =
+            |data_type: &DataType| *data_type != DataType::All && [*data_type, DataType::All].contains(&self.data_type);
+        DataType::value_variants().iter().copied().filter(wanted)
+    }
+
+    pub fn ops(&self) -> impl Iterator<Item = (Op, ReduceOp)> {
+        [(Op::Sum, ReduceOp::Sum), (Op::Prod, ReduceOp::Product), (Op::Max, ReduceOp::Max), (Op::Min, ReduceOp::Min)]
+            .into_iter()
+            .filter(|&(op, _)| [op, Op::All].contains(&self.op))
+    }
+
+    pub fn algorithm(&self) -> Algorithm {
+        match self.algo {
+            Algo::Lsa => Algorithm::Lsa,
+            Algo::Multimem => Algorithm::Multimem,
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! `symfuse bench all-reduce`.
+
+mod args;
+mod json;
+mod measure;
+mod table;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+pub use args::Args;
+use args::{BackendChoice, DataType, Op};
+use measure::{Bench, Timing};
+use symfuse::{Backend, Error, F8E4M3, F8E5M2, Options, World, bf16, f16};
+
+use crate::reference::Scalar;
+
+/// Below this, a copy measures the L2 cache.
+const SMALLEST_CEILING_BYTES: usize = 128 << 20;
+
+/// One line of results.
+struct Row {
+    bytes: usize,
+    count: usize,
+    data_type: DataType,
+    op: Op,
+    /// Out of place, then in place.
+    placements: [Timing; 2],
+}
+
+/// All the results of a run.
+#[derive(Default)]
+struct Results {
+    ranks: u32,
+    rows: Vec<Row>,
+    /// The GB/s, read plus written, of a device-to-device copy on the one GPU that has all ranks.
+    copy_rate: Option<f64>,
+}
+
+impl Results {
+    /// The algorithm and bus bandwidths in GB/s.
+    fn bandwidths(&self, row: &Row, timing: &Timing) -> (f64, f64) {
+        let (algorithm, ranks) = (row.bytes as f64 / timing.micros / 1e3, f64::from(self.ranks));
+        (algorithm, algorithm * 2.0 * (ranks - 1.0) / ranks)
+    }
+
+    fn mean_bus_bandwidth(&self) -> f64 {
+        let all = self.rows.iter().flat_map(|row| row.placements.iter().map(|timing| self.bandwidths(row, timing).1));
+        all.sum::<f64>() / (2 * self.rows.len()).max(1) as f64
+    }
+
+    fn failed_checks(&self) -> usize {
+        self.rows
+            .iter()
+            .flat_map(|row| &row.placements)
+            .filter(|timing| timing.wrong.is_some_and(|wrong| wrong > 0))
+            .count()
+    }
+}
+
+pub fn run(args: &Args, options: Options) -> Result<()> {
+    args.validate()?;
+    let json_path = args.json.as_deref().map(json::free_path).transpose()?;
+    let options = if args.timeout == 0 { options } else { options.timeout(Duration::from_secs(args.timeout.into())) };
+    let world = open_world(args, &options)?;
+
+    let mut results = Results { ranks: args.ranks(), ..Results::default() };
+    for data_type in args.data_types() {
+        let sweep = match data_type {
+            DataType::Int8 => sweep::<i8>,
+            DataType::Uint8 => sweep::<u8>,
+            DataType::Int16 => sweep::<i16>,
+            DataType::Uint16 => sweep::<u16>,
+            DataType::Int32 => sweep::<i32>,
+            DataType::Uint32 => sweep::<u32>,
+            DataType::Int64 => sweep::<i64>,
+            DataType::Uint64 => sweep::<u64>,
+            DataType::Half => sweep::<f16>,
+            DataType::Float | DataType::All => sweep::<f32>,
+            DataType::Double => sweep::<f64>,
+            DataType::Bfloat16 => sweep::<bf16>,
+            DataType::F8e4m3 => sweep::<F8E4M3>,
+            DataType::F8e5m2 => sweep::<F8E5M2>,
+        };
+        sweep(&world, args, data_type, &mut results)?;
+    }
+    ensure!(!results.rows.is_empty(), "none of the types and operators can run with these flags");
+    table::footer(&results)?;
+    if let Some(path) = json_path {
+        json::write(&path, args, &world, &results)?;
+        table::comment(format_args!("Results written to {}", path.display()))?;
+    }
+    ensure!(results.failed_checks() == 0, "{} of the checks found wrong elements", results.failed_checks());
+    Ok(())
+}
+
+fn open_world(args: &Args, options: &Options) -> Result<World> {
+    let (ranks, gpus) = (args.ranks(), args.gpus);
+    let why_cpu = if args.backend == BackendChoice::Cpu {
+        "--backend is cpu".to_owned()
+    } else {
+        if ranks > gpus {
+            // SAFETY: the command has started no thread yet.
+            unsafe { symfuse::prepare_shared_gpu(ranks.div_ceil(gpus)) }?;
+        }
+        match symfuse::gpus() {
+            Err(error @ Error::NoGpu(_)) if args.backend == BackendChoice::Auto => error.to_string(),
+            found => {
+                let found = found?.len();
+                ensure!(gpus as usize <= found, "-g is {gpus} and this machine has {found}; use --ranks to share them");
+                let devices: Vec<_> = (0..ranks).map(|rank| (rank % gpus) as usize).collect();
+                return Ok(World::gpu(&devices, options)?);
+            }
+        }
+    };
+    if args.vs.is_some() {
+        bail!("--vs nccl needs a GPU ({why_cpu}); leave it out to run on the CPU back end");
+    }
+    Ok(World::cpu(ranks as usize, options)?)
+}
+
+fn sweep<T: Scalar>(world: &World, args: &Args, data_type: DataType, results: &mut Results) -> Result<()> {
+    let mut bench = Bench::<T>::new(world, args).context("cannot make buffers for -e and -u")?;
+    for (op, reduce_op) in args.ops() {
+        match bench.prepare(reduce_op) {
+            Err(Error::Unsupported(why)) if args.data_type == DataType::All || args.op == Op::All => {
+                table::comment(format_args!("Skipped {} {}: {why}", args::name(&data_type), args::name(&op)))?;
+                continue;
+            }
+            prepared => prepared?,
+        }
+        if results.rows.is_empty() {
+            table::header(args, world)?;
+        }
+        for size in args.sizes() {
+            let count = size / size_of::<T>();
+            let placements = [bench.measure(count, false)?, bench.measure(count, true)?];
+            let row = Row { bytes: count * size_of::<T>(), count, data_type, op, placements };
+            table::row(results, &row)?;
+            results.rows.push(row);
+        }
+    }
+    let on_one_gpu = args.gpus == 1 && world.ranks()[0].properties().backend != Backend::Cpu;
+    if let Some(last) = results.rows.last().filter(|row| on_one_gpu && row.bytes >= SMALLEST_CEILING_BYTES) {
+        results.copy_rate = bench.copy_rate(last.bytes / size_of::<T>())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,32 @@
+//! `symfuse ptx`.
+
+use std::fs;
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::builder::PossibleValuesParser;
+use symfuse::READY_MADE_PTX;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The architectures to write [default: all]
+    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(READY_MADE_PTX.modules().map(|(arch, _)| arch)))]
+    arch: Vec<String>,
+
+    /// The folder to write to; it is created if need be
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    fs::create_dir_all(&args.out).with_context(|| format!("--out: cannot create {}", args.out.display()))?;
+    for (arch, text) in READY_MADE_PTX.modules() {
+        if args.arch.is_empty() || args.arch.iter().any(|wanted| wanted == arch) {
+            let path = args.out.join(format!("symfuse.{arch}.ptx"));
+            fs::write(&path, text).with_context(|| format!("--out: cannot write {}", path.display()))?;
+            writeln!(stdout(), "{}", path.display())?;
+        }
+    }
+    Ok(())
+}
