@@ -1,0 +1,56 @@
+# Each target does its own set-up, without root. What it downloads goes to .tools.
+
+NCCL_VERSION := 2.32.7
+# Nothing newer than the oldest driver that runs the bundle. The disassemblers only read.
+CUDA_WHEELS := nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
+	nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85 nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86
+# The GPUs that the bundle's C++ reference kernels are compiled for.
+REFERENCE_ARCHS ?= 90
+
+PIP_INSTALL := python3 -m pip install --quiet --no-deps --upgrade --disable-pip-version-check --target
+CUDA_BIN := .tools/cuda/nvidia/cu13/bin
+NCCL := .tools/nccl/nvidia/nccl
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+export PATH := $(CURDIR)/$(CUDA_BIN):$(PATH)
+
+# With a GPU, and no NCCL of the user's choice, use one that lets ranks share it.
+ifneq ($(and $(wildcard /dev/nvidiactl),$(if $(SYMFUSE_NCCL),,unset)),)
+export SYMFUSE_NCCL := $(CURDIR)/$(NCCL)/lib/libnccl.so.2
+GPU_SET_UP := $(NCCL)/lib/libnccl.so.2
+endif
+
+.PHONY: run test lint gpu-bundle rust-src cuda-tools
+
+run: rust-src $(GPU_SET_UP)
+	cargo run --release --locked -- bench all-reduce --ranks 4 -b 8 -e 2M -f 8
+
+test: rust-src $(GPU_SET_UP)
+	cargo test --workspace --locked
+	cargo test --locked -p symfuse-kernels --features experimental --test experimental
+
+lint: rust-src
+	scripts/lint
+
+gpu-bundle: rust-src .tools/nccl_reference.fatbin
+	cargo build --release --locked -p symfuse -p symfuse-tests
+	rm -rf gpu-bundle && mkdir gpu-bundle
+	for program in symfuse symfuse-tests; do strip -o gpu-bundle/$$program $(TARGET)/release/$$program; done
+	cp .tools/nccl_reference.fatbin gpu-bundle/
+	cp scripts/run-gpu-bundle gpu-bundle/run
+	@du -sh gpu-bundle
+
+rust-src:
+	@test -d "$$(rustc --print sysroot)/lib/rustlib/src/rust/library/core" || rustup component add rust-src
+
+# ptxas and the disassembler, without which the tests of machine code are skipped.
+cuda-tools: $(CUDA_BIN)/ptxas
+
+$(CUDA_BIN)/ptxas:
+	$(PIP_INSTALL) .tools/cuda $(CUDA_WHEELS)
+
+$(NCCL)/lib/libnccl.so.2:
+	$(PIP_INSTALL) .tools/nccl nvidia-nccl-cu13==$(NCCL_VERSION)
+
+.tools/nccl_reference.fatbin: tests/cpp/nccl_reference.cu | $(CUDA_BIN)/ptxas $(NCCL)/lib/libnccl.so.2
+	$(CUDA_BIN)/nvcc -fatbin -std=c++17 --extended-lambda -I$(NCCL)/include \
+		$(foreach arch,$(REFERENCE_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) -o $@ $<

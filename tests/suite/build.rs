@@ -1,0 +1,13 @@
+//! Compiles the test kernels in each configuration that the suite runs.
+
+use symfuse_builder::{Arch, Error, PtxBuilder};
+
+fn main() -> Result<(), Error> {
+    let with =
+        |features: &[&str]| features.iter().fold(PtxBuilder::new("../device"), |builder, &name| builder.feature(name));
+    with(&["lsa"]).build("lsa")?;
+    with(&["multimem"]).archs([Arch::Sm90, Arch::Sm100f]).build("multimem")?;
+    with(&["multimem", "misuse", "emulated-switch"]).build("emulated")?;
+    with(&["misuse", "emulated-switch", "symfuse-kernels/checks"]).build("checked")?;
+    with(&["misuse", "emulated-switch", "symfuse-kernels/experimental"]).build("experimental")
+}

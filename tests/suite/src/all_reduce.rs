@@ -1,0 +1,214 @@
+//! The ready-made all-reduce, through its safe interface.
+
+use std::ops::Range;
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+use symfuse::{Algorithm, AllReduce, AllReduceOptions, Communicator, ReduceOp, SymBuffer, World, bf16};
+
+use crate::blocks::OPS;
+use crate::cases::{awkward, for_all_types};
+use crate::harness::{BOTH, CPU, GPU, Outcome, Suite, Target, assert_error, tests};
+use crate::reference::{Scalar, reduce_at};
+
+pub fn register(suite: &mut Suite) {
+    for_all_types!(suite, BOTH, "all_reduce::every_operator", every_operator);
+    tests!(
+        suite,
+        BOTH,
+        shares_cover_every_count,
+        odd_rank_counts_and_block_sizes,
+        bits_do_not_depend_on_size_or_grid,
+        graph_replays_see_new_input,
+        one_thread_drives_all_ranks,
+        bad_arguments_write_nothing,
+    );
+    tests!(suite, &[Target::Cpu, Target::Multicast], multimem_sums);
+    tests!(suite, CPU, only_the_peers_shares_cross_links);
+    tests!(suite, GPU, nccl_agrees_on_exact_data);
+}
+
+const GUARD: usize = 40;
+
+/// Two buffers and an all-reduce on one rank. All ranks draw the same inputs for all ranks.
+struct Checker<T> {
+    all_reduce: AllReduce<T>,
+    op: ReduceOp,
+    send: SymBuffer<T>,
+    recv: SymBuffer<T>,
+    rng: Rng,
+}
+
+impl<T: Scalar> Checker<T> {
+    fn new(comm: &Communicator, options: AllReduceOptions, op: ReduceOp, len: usize) -> symfuse::Result<Self> {
+        let (send, recv) = (comm.alloc(len + 2 * GUARD)?, comm.alloc(len + 2 * GUARD)?);
+        Ok(Self { all_reduce: AllReduce::new(comm, &options.op(op))?, op, send, recv, rng: Rng::with_seed(40) })
+    }
+
+    /// Reduces `count` elements from `from`, or in place, to `to`, and checks the whole output buffer.
+    fn check(
+        &mut self,
+        comm: &Communicator,
+        from: Option<usize>,
+        to: usize,
+        count: usize,
+        value: fn(&mut Rng) -> T,
+    ) -> symfuse::Result<()> {
+        let mut draw = |count: usize| (0..count).map(|_| value(&mut self.rng)).collect::<Vec<_>>();
+        let (inputs, mut expected) = ((0..comm.size()).map(|_| draw(count)).collect::<Vec<_>>(), draw(self.recv.len()));
+        let range = |start: usize| -> Range<usize> { GUARD / 2 + start..GUARD / 2 + start + count };
+        range(to).zip(0..).for_each(|(at, index)| expected[at] = reduce_at(self.op, &inputs, index));
+        let mut poisoned = expected.clone();
+        poisoned[range(to)].iter_mut().for_each(|value| *value = value.poison());
+        self.recv.write(&poisoned)?;
+
+        let source = if from.is_some() { &mut self.send } else { &mut self.recv };
+        source.slice_mut(range(from.unwrap_or(to)))?.write(&inputs[comm.rank() as usize])?;
+        match from {
+            Some(from) => self.all_reduce.run(self.send.slice(range(from))?, self.recv.slice_mut(range(to))?)?,
+            None => self.all_reduce.run_in_place(self.recv.slice_mut(range(to))?)?,
+        }
+        let wrong = self.recv.read()?.iter().zip(&expected).position(|(actual, right)| !actual.matches(*right));
+        assert_eq!(
+            wrong,
+            None,
+            "{:?} of {count} from {from:?} to {to} on rank {} of {}",
+            self.op,
+            comm.rank(),
+            comm.size()
+        );
+        Ok(())
+    }
+}
+
+fn some_sizes<T: Scalar>(world: &World, options: AllReduceOptions, op: ReduceOp, value: fn(&mut Rng) -> T) -> Outcome {
+    world.each(|comm| {
+        let mut checker = Checker::new(comm, options, op, 20_000)?;
+        let calls = [(Some(0), 0, 20_000), (None, 1, 4099), (Some(3), 12, 9001), (None, 0, 1), (Some(0), 0, 0)];
+        calls.into_iter().try_for_each(|(from, to, count)| checker.check(comm, from, to, count, value))
+    })?;
+    Ok(())
+}
+
+fn every_operator<T: Scalar>(target: Target) -> Outcome {
+    let world = target.world(3)?;
+    OPS.into_iter().try_for_each(|op| some_sizes(&world, AllReduceOptions::new().block_threads(64), op, awkward::<T>))
+}
+
+fn multimem_sums(target: Target) -> Outcome {
+    let (world, options) = (target.world(4)?, AllReduceOptions::new().algorithm(Algorithm::Multimem));
+    some_sizes(&world, options, ReduceOp::Sum, bf16::random_exact)?;
+    some_sizes(&world, options, ReduceOp::Sum, f32::random_exact)?;
+    some_sizes(&world, options, ReduceOp::Sum, i64::random)
+}
+
+fn nccl_agrees_on_exact_data(target: Target) -> Outcome {
+    let (world, options) = (target.world(2)?, AllReduceOptions::new().algorithm(Algorithm::Nccl));
+    OPS.into_iter().try_for_each(|op| some_sizes(&world, options, op, i32::random))?;
+    some_sizes(&world, options, ReduceOp::Sum, bf16::random_exact)
+}
+
+fn shares_cover_every_count(target: Target) -> Outcome {
+    for (ranks, blocks) in (1..=3).flat_map(|ranks| [1, 3, 32].map(|blocks| (ranks, blocks))) {
+        target.world(ranks)?.each(|comm| {
+            let mut checker =
+                Checker::new(comm, AllReduceOptions::new().blocks(blocks).block_threads(4), ReduceOp::Sum, 1100)?;
+            let mut counts = (0..=300).chain([511, 512, 513, 767, 768, 769, 1100]);
+            counts.try_for_each(|count| checker.check(comm, (count % 2 == 0).then_some(0), 0, count, bf16::random))
+        })?;
+    }
+    Ok(())
+}
+
+fn odd_rank_counts_and_block_sizes(target: Target) -> Outcome {
+    for (ranks, threads) in [(3, 1024), (5, 48), (6, 100), (7, 1), (8, 512)] {
+        some_sizes(&*target.world(ranks)?, AllReduceOptions::new().block_threads(threads), ReduceOp::Sum, f32::random)?;
+    }
+    Ok(())
+}
+
+fn bits_do_not_depend_on_size_or_grid(target: Target) -> Outcome {
+    target.world(4)?.each(|comm| {
+        let mut data = comm.alloc::<f32>(9000)?;
+        for options in [AllReduceOptions::new(), AllReduceOptions::new().blocks(5).block_threads(33)] {
+            let mut all_reduce = AllReduce::new(comm, &options)?;
+            for range in [0..1, 1..8, 0..1024, 3..9000] {
+                data.write(&[[1e8, 1.0, -1e8, 1.0][comm.rank() as usize]; 9000])?;
+                all_reduce.run_in_place(data.slice_mut(range.clone())?)?;
+                assert_eq!(data.slice(range.clone())?.read()?, vec![1.0; range.len()]);
+            }
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
+fn graph_replays_see_new_input(target: Target) -> Outcome {
+    target.world(3)?.each(|comm| {
+        let mut checker = Checker::<u32>::new(comm, AllReduceOptions::new().block_threads(32), ReduceOp::Sum, 3000)?;
+        let mut data = comm.alloc(1500)?;
+        let mut graph = comm.capture(|| checker.all_reduce.run_in_place(&mut data))?;
+        for round in 0..100 {
+            data.write(&[round + comm.rank(); 1500])?;
+            if round % 3 == comm.rank() {
+                thread::sleep(Duration::from_millis(1));
+            }
+            // SAFETY: the buffer and the all-reduce are alive, and all ranks replay.
+            unsafe { graph.launch() }?;
+            checker.check(comm, None, 0, round as usize * 30, u32::random)?;
+            assert_eq!(data.read()?, [3 * round + 3; 1500]);
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
+fn one_thread_drives_all_ranks(target: Target) -> Outcome {
+    let mut ranks =
+        target.world(4)?.each(|comm| Ok((comm.alloc::<u64>(777)?, AllReduce::new(comm, &AllReduceOptions::new())?)))?;
+    (1..).zip(&mut ranks).try_for_each(|(value, (data, _))| data.write(&[value; 777]))?;
+    for _ in 0..3 {
+        ranks.iter_mut().try_for_each(|(data, all_reduce)| all_reduce.run_in_place(data))?;
+    }
+    for (data, _) in &ranks {
+        assert_eq!(data.read()?, [10 * 4 * 4; 777]);
+    }
+    Ok(())
+}
+
+fn bad_arguments_write_nothing(target: Target) -> Outcome {
+    let world = target.world(2)?;
+    let (mut recv, send) = (world.each(|comm| comm.alloc::<f32>(8))?, world.each(|comm| comm.alloc::<f32>(9))?);
+    let mut all_reduce = world.each(|comm| AllReduce::new(comm, &AllReduceOptions::new()))?;
+    recv[0].write(&[7.0; 8])?;
+    assert_error(all_reduce[0].run(&send[0], &mut recv[0]), &["`send` has 9", "`recv` has 8"]);
+    assert_error(all_reduce[0].run(send[1].slice(..8)?, &mut recv[0]), &["`send`", "another rank"]);
+    assert_error(all_reduce[1].run_in_place(&mut recv[0]), &["another rank"]);
+    assert_eq!(recv[0].read()?, [7.0; 8]);
+
+    let with = |options: &(dyn Fn(u32) -> AllReduceOptions + Sync)| {
+        world.each(|comm| AllReduce::<f32>::new(comm, &options(comm.rank())))
+    };
+    assert_error(with(&|_| AllReduceOptions::new().blocks(0)), &["blocks cannot be launched"]);
+    assert_error(with(&|_| AllReduceOptions::new().block_threads(1025)), &["1025", "1024"]);
+    assert_error(with(&|rank| AllReduceOptions::new().blocks(rank + 1)), &["blocks is 1 on rank 0 and 2 on rank 1"]);
+    assert_error(with(&|rank| AllReduceOptions::new().op(OPS[rank as usize])), &["operator", "on rank 1"]);
+    Ok(())
+}
+
+fn only_the_peers_shares_cross_links(target: Target) -> Outcome {
+    const BYTES: u64 = 1 << 16;
+    target.new_world(4, Duration::from_secs(60))?.each(|comm| {
+        let mut data = comm.alloc::<u8>(BYTES as usize)?;
+        AllReduce::new(comm, &AllReduceOptions::new().blocks(2))?.run_in_place(&mut data)?;
+        comm.synchronize()?;
+        let (shares, flags) = (BYTES * 3 / 4, 2 * 2 * 3 * 4);
+        assert_eq!(
+            comm.remote_traffic().map(|traffic| (traffic.loaded, traffic.stored)),
+            Some((shares, shares + flags))
+        );
+        Ok(())
+    })?;
+    Ok(())
+}

@@ -1,0 +1,208 @@
+//! Identical bits from NCCL's C++ blocks and ours, from the CPU back end and the GPU, and from the
+//! sm_80 code and the newer one.
+
+use std::ffi::{CString, c_void};
+use std::{env, fs, ptr};
+
+use fastrand::Rng;
+use symfuse::cudarc::driver::{result, sys};
+use symfuse::kernels::entries::find_all_reduce;
+use symfuse::{Communicator, F8E4M3, F8E5M2, Grid, Ptx, READY_MADE_PTX, Requirements, Version, bf16};
+use symfuse_test_kernels::barrier::take_turns;
+use symfuse_test_kernels::lsa;
+
+use crate::arena::{Arena, Memory, assert_same};
+use crate::barrier::Turns;
+use crate::blocks::{arena, pairs_of_bytes, random_teams};
+use crate::cases::{Case, Tested, awkward, for_all_types};
+use crate::harness::{GPU, LSA_PTX, Outcome, Stop, Suite, Target, tests};
+
+/// What the Makefile compiles the reference kernels with.
+const HEADERS: Version = Version::new(2, 32, 7);
+
+pub fn register(suite: &mut Suite) {
+    for_all_types!(suite, GPU, "differential::nccl", against_nccl);
+    suite.add(GPU, "differential::nccl_all_pairs::e4m3", all_pairs_against_nccl::<F8E4M3>);
+    suite.add(GPU, "differential::nccl_all_pairs::e5m2", all_pairs_against_nccl::<F8E5M2>);
+    for_all_types!(suite, GPU, "differential::cpu_back_end", against_the_cpu);
+    tests!(suite, GPU, teams_mean_what_nccls_do, rust_and_cpp_share_a_barrier, sm_80_code_gives_the_same_bits);
+}
+
+/// A kernel of `tests/cpp/nccl_reference.cu`. Its module stays loaded.
+struct CppKernel(sys::CUfunction);
+
+// SAFETY: a function handle may be used from any thread.
+unsafe impl Sync for CppKernel {}
+
+impl CppKernel {
+    fn load(comm: &Communicator, name: &str) -> Outcome<Self> {
+        let path = env::current_exe()?.with_file_name("nccl_reference.fatbin");
+        let image =
+            fs::read(path).map_err(|_| Stop::Skipped("NCCL's kernels come with `make gpu-bundle`".to_owned()))?;
+        if symfuse::nccl_version(&symfuse::Options::new())? < HEADERS {
+            return Err(Stop::Skipped(format!("NCCL's kernels need NCCL {HEADERS}")));
+        }
+        comm.stream().unwrap().context().bind_to_thread()?;
+        // SAFETY: the file is what nvcc made.
+        match unsafe { result::module::load_data(image.as_ptr().cast()) } {
+            Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU => {
+                Err(Stop::Skipped("NCCL's kernels were built for other REFERENCE_ARCHS".to_owned()))
+            }
+            // SAFETY: the module is loaded.
+            module => Ok(Self(unsafe { result::module::get_function(module?, CString::new(name)?) }?)),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `arguments` are the kernel's, and in range.
+    unsafe fn launch(
+        &self,
+        comm: &Communicator,
+        blocks: u32,
+        threads: u32,
+        arguments: &mut [*mut c_void],
+    ) -> symfuse::Result<()> {
+        let stream = comm.stream().unwrap();
+        stream.context().bind_to_thread()?;
+        // SAFETY: the same contract.
+        Ok(unsafe { result::launch_kernel(self.0, (blocks, 1, 1), (threads, 1, 1), 0, stream.cu_stream(), arguments) }?)
+    }
+}
+
+macro_rules! arguments {
+    ($($value:expr),*) => { &mut [$(ptr::from_ref(&$value).cast_mut().cast()),*] };
+}
+
+fn compare_with_nccl(arena: &mut Arena, nccl: &CppKernel, case: &Case, before: &Memory) -> Outcome {
+    let world = arena.world.clone();
+    let theirs = arena.run_with(case, before, |rank| {
+        let (windows, comm) = (
+            [rank.arena.nccl_window().unwrap(), rank.table.nccl_window().unwrap()],
+            &world.ranks()[case.caller as usize],
+        );
+        let lengths = [case.sources.len() as i32, case.destinations.len() as i32];
+        // SAFETY: the case's places are inside the arena. NCCL's loop needs whole warps.
+        Ok(unsafe {
+            nccl.launch(comm, 1, 128, arguments!(windows[0], windows[1], lengths[0], lengths[1], case.count))
+        }?)
+    })?;
+    assert!(
+        case.count < 16 || case.destinations == case.sources || theirs != *before,
+        "NCCL wrote nothing in {case:?}"
+    );
+    assert_same(&arena.run(case, before)?, &theirs, "our bits and NCCL's differ", case);
+    Ok(())
+}
+
+fn with_nccl<T: Tested>(target: Target) -> Outcome<(Arena, CppKernel)> {
+    let nccl = CppKernel::load(&target.world(8)?.ranks()[0], &format!("listed_sum_{}", T::NAME))?;
+    Ok((arena(target, 8, T::BUILT_IN)?, nccl))
+}
+
+fn against_nccl<T: Tested>(target: Target) -> Outcome {
+    let ((mut arena, nccl), rng) = (with_nccl::<T>(target)?, &mut Rng::with_seed(50));
+    (0..8 * 64).try_for_each(|round| {
+        let case = Case::random::<T>(rng, 8, round % 8 + 1, round / 8 % 8 + 1);
+        let before = arena.fill(&case, rng, awkward::<T>);
+        compare_with_nccl(&mut arena, &nccl, &case, &before)
+    })
+}
+
+fn all_pairs_against_nccl<T: Tested>(target: Target) -> Outcome {
+    let (mut arena, nccl) = with_nccl::<T>(target)?;
+    let (case, before) = pairs_of_bytes(&arena);
+    compare_with_nccl(&mut arena, &nccl, &case, &before)
+}
+
+fn teams_mean_what_nccls_do(target: Target) -> Outcome {
+    let (world, rng) = (target.world(8)?, &mut Rng::with_seed(51));
+    let (nccl, mut arena) = (CppKernel::load(&world.ranks()[0], "over_teams")?, arena(target, 8, lsa::over_teams)?);
+    (0..300).try_for_each(|_| {
+        let case = random_teams(rng);
+        let before = arena.fill(&case, rng, awkward::<bf16>);
+        let theirs = arena.run_with(&case, &before, |rank| {
+            let (window, from, to) = (rank.arena.nccl_window().unwrap(), case.sources[0].1, case.destinations[0].1);
+            let comm = &world.ranks()[case.caller as usize];
+            // SAFETY: the case's places are inside the arena.
+            Ok(unsafe {
+                nccl.launch(comm, 1, 128, arguments!(window, from, case.teams[0], to, case.teams[1], case.count))
+            }?)
+        })?;
+        assert_same(&arena.run(&case, &before)?, &theirs, "our bits and NCCL's differ", &case);
+        Ok(())
+    })
+}
+
+fn against_the_cpu<T: Tested>(target: Target) -> Outcome {
+    let (mut gpu, mut cpu) = (arena(target, 3, T::BUILT_IN)?, arena(Target::Cpu, 3, T::BUILT_IN)?);
+    let rng = &mut Rng::with_seed(52);
+    (0..256).try_for_each(|round| {
+        let case = Case { variant: round as u64 % 4, ..Case::random::<T>(rng, 3, round / 4 % 8 + 1, 2) };
+        let before = gpu.fill(&case, rng, awkward::<T>);
+        assert_same(&cpu.run(&case, &before)?, &gpu.run(&case, &before)?, "the CPU's bits and the GPU's differ", &case);
+        Ok(())
+    })
+}
+
+/// Each rank switches language at a pace of its own, so that every mix meets at the barrier.
+fn rust_and_cpp_share_a_barrier(target: Target) -> Outcome {
+    let world = target.world(3)?;
+    let cpp = CppKernel::load(&world.ranks()[0], "take_turns")?;
+    world.each(|comm| {
+        let (turns, rust) =
+            (Turns::new(comm, Requirements::new(4).nccl_headers(HEADERS))?, comm.load(take_turns, LSA_PTX)?);
+        let (dev_comm, window, rounds) =
+            (turns.dev_comm.nccl_bytes().unwrap(), turns.slots.nccl_window().unwrap(), 25u32);
+        for launch in 0..64u32 {
+            let first = 1 + launch * rounds;
+            // SAFETY: both kernels do the same rounds, on slots that are enough for the barriers.
+            unsafe {
+                if launch >> comm.rank() & 1 == 0 {
+                    rust.launch(&turns.dev_comm, Grid::new(4, 64), (turns.slots.sym_ptr(), first, rounds))?;
+                } else {
+                    cpp.launch(comm, 4, 64, arguments!(dev_comm[0], window, first, rounds))?;
+                }
+            }
+        }
+        turns.assert_reached(64 * rounds)
+    })?;
+    Ok(())
+}
+
+/// sm_80 converts fp8 and compares narrow integers in software. The data has every pair of bytes.
+fn sm_80_code_gives_the_same_bits(target: Target) -> Outcome {
+    let sm_80 = Ptx::new(Vec::leak(
+        READY_MADE_PTX.modules().filter(|&(arch, _)| arch == "sm_80").map(|(_, text)| text).collect(),
+    ));
+    let kernels = [
+        "sum_e4m3",
+        "sum_e5m2",
+        "product_e4m3",
+        "product_e5m2",
+        "max_e4m3",
+        "min_e5m2",
+        "sum_u16",
+        "min_i8",
+        "max_u16",
+        "sum_bf16",
+    ];
+    target.world(2)?.each(|comm| {
+        let input: Vec<u8> = (0..=u16::MAX).map(|pair| (pair >> (8 * comm.rank())) as u8).collect();
+        let (mut data, dev_comm) = (comm.alloc(input.len())?, comm.device_communicator(Requirements::new(2))?);
+        for name in kernels {
+            let mut run = |ptx: Ptx| {
+                let function = comm.load(find_all_reduce(&format!("symfuse_all_reduce_{name}")).unwrap(), ptx)?;
+                data.write(&input)?;
+                let count = input.len() as u64 / if name.ends_with("16") { 2 } else { 1 };
+                // SAFETY: all ranks launch alike, in place.
+                unsafe { function.launch(&dev_comm, Grid::new(2, 256), (data.sym_ptr(), data.sym_ptr(), count)) }?;
+                data.read()
+            };
+            let (old, new) = (run(sm_80)?, run(READY_MADE_PTX)?);
+            assert!(old == new && new != input, "{name}");
+        }
+        Ok(())
+    })?;
+    Ok(())
+}

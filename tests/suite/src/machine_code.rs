@@ -1,0 +1,142 @@
+//! What the PTX and the machine code must look like. These need no GPU, only ptxas and cuobjdump.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+use std::{fs, io};
+
+use symfuse::{Ptx, READY_MADE_PTX};
+
+use crate::harness::{CHECKED_PTX, EMULATED_PTX, EXPERIMENTAL_PTX, LSA_PTX, MULTIMEM_PTX, Outcome, Stop, Suite};
+
+pub fn register(suite: &mut Suite) {
+    suite.add_once("code::flags_have_system_scope", flags_have_system_scope);
+    suite.add_once("code::checks_cost_nothing_when_off", checks_cost_nothing_when_off);
+    suite.add_once("code::test_kernels_assemble", test_kernels_assemble);
+    for (arch, _) in READY_MADE_PTX.modules() {
+        suite.add_once(&format!("code::{arch}::sums_are_vectorised_in_registers"), || {
+            sums_are_vectorised_in_registers(arch)
+        });
+        suite.add_once(&format!("code::{arch}::multimem_has_its_forms"), || multimem_has_its_forms(arch));
+    }
+}
+
+fn text_of(ptx: Ptx, arch: &str) -> &'static str {
+    ptx.modules().find(|&(name, _)| name == arch).unwrap().1
+}
+
+fn entry(ptx: Ptx, name: &str) -> &'static str {
+    text_of(ptx, "sm_90").split(".visible .entry ").find(|entry| entry.starts_with(&format!("{name}("))).unwrap()
+}
+
+fn tool(command: &mut Command) -> Outcome<String> {
+    match command.output() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Err(Stop::Skipped("needs `make cuda-tools`".to_owned()))
+        }
+        Ok(output) if !output.status.success() => {
+            Err(Stop::Failed(String::from_utf8_lossy(&output.stderr).into_owned()))
+        }
+        output => Ok(String::from_utf8_lossy(&output?.stdout).into_owned()),
+    }
+}
+
+/// Assembles `text`, and hands the cubin's path to `then`.
+fn assemble<R>(arch: &str, text: &str, then: impl FnOnce(&std::path::Path) -> Outcome<R>) -> Outcome<R> {
+    let folder = tempfile::tempdir()?;
+    let [source, cubin] = ["kernels.ptx", "kernels.cubin"].map(|name| folder.path().join(name));
+    fs::write(&source, text)?;
+    tool(
+        Command::new("ptxas")
+            .args(["--warning-as-error", "--split-compile=0", "-arch", arch, "-o"])
+            .args([&cubin, &source]),
+    )?;
+    then(&cubin)
+}
+
+/// The instructions' names with their modifiers, by ready-made kernel.
+type Opcodes = BTreeMap<String, Vec<String>>;
+
+fn opcodes(arch: &'static str) -> Outcome<Arc<Opcodes>> {
+    static CACHE: Mutex<BTreeMap<&str, Arc<Opcodes>>> = Mutex::new(BTreeMap::new());
+    if let Some(opcodes) = CACHE.lock().unwrap().get(arch) {
+        return Ok(opcodes.clone());
+    }
+    let listing =
+        assemble(arch, text_of(READY_MADE_PTX, arch), |cubin| tool(Command::new("cuobjdump").arg("-sass").arg(cubin)))?;
+    let opcode = |line: &str| {
+        let mut words = line.trim_start().strip_prefix("/*")?.split_once("*/")?.1.split_whitespace();
+        words.find(|word| !word.starts_with('@')).map(str::to_owned)
+    };
+    let kernels = listing.split("Function : symfuse_all_reduce_").skip(1).filter_map(|kernel| kernel.split_once('\n'));
+    let opcodes = Arc::new(
+        kernels
+            .map(|(name, code)| (name.trim().to_owned(), code.lines().filter_map(opcode).collect()))
+            .collect::<Opcodes>(),
+    );
+    CACHE.lock().unwrap().insert(arch, opcodes.clone());
+    Ok(opcodes)
+}
+
+fn sums_are_vectorised_in_registers(arch: &'static str) -> Outcome {
+    let opcodes = opcodes(arch)?;
+    for element in ["f32", "f64", "f16", "bf16", "e4m3", "e5m2", "u8", "u16", "u32", "u64"] {
+        let count = |prefix: &str| {
+            opcodes[&format!("sum_{element}")].iter().filter(|opcode| opcode.starts_with(prefix)).count()
+        };
+        assert!(count("LDG.E.128") >= 32 && count("STG.E.128") >= 8, "{element} does not move 16 bytes at a time");
+        assert_eq!(count("LDL") + count("STL"), 0, "{element} uses local memory");
+    }
+    Ok(())
+}
+
+fn multimem_has_its_forms(arch: &'static str) -> Outcome {
+    let opcodes = opcodes(arch)?;
+    let forms = [
+        ("f32", "sm_90", "X"),
+        ("f64", "sm_90", "X"),
+        ("f16", "sm_90", "X"),
+        ("bf16", "sm_90", "X"),
+        ("u32", "sm_90", "X"),
+        ("u64", "sm_90", "X"),
+        ("e4m3", "sm_100f", "X"),
+        ("e5m2", "sm_100f", "X"),
+    ];
+    for (element, since, form) in forms {
+        let kernel = opcodes.get(&format!("multimem_{element}"));
+        assert_eq!(kernel.is_some(), arch == "sm_100f" || arch == since, "{element}");
+        if let Some(kernel) = kernel {
+            let found: Vec<_> = kernel.iter().filter(|opcode| opcode.starts_with("LDGMC")).collect();
+            assert!(found.iter().filter(|&&opcode| opcode == form).count() >= 8, "{element} lacks {form}: {found:?}");
+            assert!(
+                kernel.iter().any(|opcode| opcode == "STG.E.128.STRONG.SYS"),
+                "{element} lacks the 16-byte multicast store"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn test_kernels_assemble() -> Outcome {
+    let mut modules =
+        [LSA_PTX, MULTIMEM_PTX, EMULATED_PTX, CHECKED_PTX, EXPERIMENTAL_PTX].into_iter().flat_map(Ptx::modules);
+    modules.try_for_each(|(arch, text)| assemble(arch, text, |_| Ok(())))
+}
+
+/// One GPU would hide a narrower scope.
+fn flags_have_system_scope() -> Outcome {
+    for (name, needed) in [("sum_f32", "st.relaxed.sys"), ("multimem_f32", "multimem.red.relaxed.sys")] {
+        let kernel = entry(READY_MADE_PTX, &format!("symfuse_all_reduce_{name}"));
+        for instruction in [needed, "fence.acq_rel.sys", "ld.acquire.sys", ".maxntid 512"] {
+            assert!(kernel.contains(instruction), "{name} lacks {instruction}");
+        }
+        assert!(![".gpu", ".cta.", ".cluster", "volatile"].iter().any(|scope| kernel.contains(scope)), "{name}");
+    }
+    Ok(())
+}
+
+fn checks_cost_nothing_when_off() -> Outcome {
+    assert!(entry(CHECKED_PTX, "copy_raw").contains("symfuse_fault_sink"));
+    assert!(!entry(EMULATED_PTX, "copy_raw").contains("symfuse_fault_sink"));
+    Ok(())
+}

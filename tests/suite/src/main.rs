@@ -1,0 +1,40 @@
+//! The tests that launch kernels. Each runs as `cpu::NAME` and as `gpu::NAME`, unless it applies to
+//! one of them only, and is reported as ignored where the machine lacks what it needs.
+
+mod all_reduce;
+mod arena;
+mod barrier;
+mod blocks;
+mod cases;
+mod differential;
+mod faults;
+mod harness;
+mod host;
+mod machine_code;
+mod multimem;
+mod overloads;
+mod processes;
+#[path = "../../../src/bin/symfuse/reference.rs"]
+mod reference;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    // SAFETY: no other thread has started.
+    unsafe { symfuse::prepare_shared_gpu(8) }.unwrap();
+    if let Some(code) = processes::play_child() {
+        return code;
+    }
+    let mut suite = harness::Suite::default();
+    all_reduce::register(&mut suite);
+    barrier::register(&mut suite);
+    blocks::register(&mut suite);
+    differential::register(&mut suite);
+    faults::register(&mut suite);
+    host::register(&mut suite);
+    machine_code::register(&mut suite);
+    multimem::register(&mut suite);
+    overloads::register(&mut suite);
+    processes::register(&mut suite);
+    suite.run()
+}

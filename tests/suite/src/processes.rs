@@ -1,0 +1,95 @@
+//! Tests that need processes of their own. The suite starts itself again in a role.
+
+use std::io::{Read, Write, stdin};
+use std::process::{Child, Command, ExitCode, Stdio};
+use std::time::Duration;
+use std::{env, thread};
+
+use symfuse::{AllReduce, AllReduceOptions, Communicator, Options, Requirements, UniqueId, World};
+
+use crate::harness::{GPU, Outcome, Stop, Suite, Target, assert_error, tests};
+
+const ROLE: &str = "SYMFUSE_TEST_ROLE";
+
+pub fn register(suite: &mut Suite) {
+    tests!(suite, GPU, two_processes_join_by_id, a_rank_that_never_joins_is_an_error, disabled_windows_are_an_error);
+}
+
+/// Plays this process's role, if it has one.
+pub fn play_child() -> Option<ExitCode> {
+    let outcome = match env::var(ROLE).ok()?.as_str() {
+        "second" => second_rank(),
+        "alone" => join_alone(),
+        _ => without_windows(),
+    };
+    let Err(Stop::Failed(why) | Stop::Skipped(why)) = outcome else { return Some(ExitCode::SUCCESS) };
+    eprintln!("{why}");
+    Some(ExitCode::FAILURE)
+}
+
+fn child(role: &str) -> Outcome<Command> {
+    let mut command = Command::new(env::current_exe()?);
+    command.env(ROLE, role).stdin(Stdio::piped());
+    Ok(command)
+}
+
+fn assert_succeeds(mut child: Child) -> Outcome {
+    for _ in 0..600 {
+        if let Some(status) = child.try_wait()? {
+            assert!(status.success(), "the child process ended with {status}");
+            return Ok(());
+        }
+        thread::sleep(Duration::from_millis(100));
+    }
+    child.kill()?;
+    Err(Stop::Failed("the child process hung".to_owned()))
+}
+
+fn join_and_sum(id: UniqueId, rank: u32) -> Outcome {
+    let comm = Communicator::join(id, rank, 2, 0, &Options::new().timeout(Duration::from_secs(30)))?;
+    assert_error(comm.alloc::<u8>(1 + rank as usize), &["1 on rank 0 and 2 on rank 1"]);
+    let (mut data, mut all_reduce) = (comm.alloc::<f32>(100_001)?, AllReduce::new(&comm, &AllReduceOptions::new())?);
+    data.write(&vec![rank as f32 + 1.0; 100_001])?;
+    (0..3).try_for_each(|_| all_reduce.run_in_place(&mut data))?;
+    assert_eq!(data.read()?, vec![12.0; 100_001]);
+    Ok(())
+}
+
+fn two_processes_join_by_id(target: Target) -> Outcome {
+    target.world(2)?;
+    let (id, mut second) = (UniqueId::new(&Options::new())?, child("second")?.spawn()?);
+    second.stdin.take().unwrap().write_all(&id.to_bytes())?;
+    let first = join_and_sum(id, 0);
+    assert_succeeds(second).and(first)
+}
+
+fn second_rank() -> Outcome {
+    let mut id = [0; 128];
+    stdin().read_exact(&mut id)?;
+    join_and_sum(UniqueId::from_bytes(id), 1)
+}
+
+fn a_rank_that_never_joins_is_an_error(target: Target) -> Outcome {
+    target.world(1)?;
+    assert_succeeds(child("alone")?.spawn()?)
+}
+
+fn join_alone() -> Outcome {
+    let options = Options::new().timeout(Duration::from_secs(3));
+    assert_error(Communicator::join(UniqueId::new(&options)?, 0, 2, 0, &options), &["not all ranks joined `join`"]);
+    Ok(())
+}
+
+fn disabled_windows_are_an_error(target: Target) -> Outcome {
+    target.world(1)?;
+    assert_succeeds(child("without windows")?.env("NCCL_WIN_ENABLE", "0").spawn()?)
+}
+
+fn without_windows() -> Outcome {
+    let world = World::gpu(&[0], &Options::new())?;
+    let comm = &world.ranks()[0];
+    assert!(!comm.properties().device_api);
+    assert_error(comm.alloc::<u8>(16), &["no device API support", "NCCL_WIN_ENABLE"]);
+    assert_error(comm.device_communicator(Requirements::new(1)), &["no device API support"]);
+    Ok(())
+}
