@@ -18,7 +18,6 @@ mod cargo;
 mod error;
 mod ptx;
 
-use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -72,7 +71,7 @@ impl PtxBuilder {
         self
     }
 
-    /// From a build script: writes `NAME.ARCH.ptx` to `OUT_DIR` for each architecture, lists them
+    /// From a build script: writes `NAME.ARCH.ptx` to `OUT_DIR` for each architecture, packs them
     /// for `include_ptx!(NAME)`, and has Cargo rerun the script only when an input changes.
     ///
     /// # Errors
@@ -84,17 +83,22 @@ impl PtxBuilder {
             return Err(Error::NoArch);
         }
         let work_dir = shared_work_dir(&out_dir);
-        let mut files = String::new();
+        let write = |file: String, contents: &[u8]| {
+            let path = out_dir.join(file);
+            fs::write(&path, contents).map_err(Error::io(path.clone())).map(|()| path)
+        };
+        let mut modules = String::new();
         for &arch in &self.archs {
             let compiled = self.compile(arch, &work_dir)?;
             compiled.inputs.iter().for_each(|input| println!("cargo::rerun-if-changed={}", input.display()));
             compiled.warnings.lines().for_each(|line| println!("cargo::warning={line}"));
-            let path = out_dir.join(format!("{name}.{arch}.ptx"));
-            fs::write(&path, compiled.ptx).map_err(Error::io(&path))?;
-            let _ = write!(files, "include_str!({path:?}), ");
+            write(format!("{name}.{arch}.ptx"), compiled.ptx.as_bytes())?;
+            // PTX is wordy, and a program carries it for every architecture.
+            let packed =
+                write(format!("{name}.{arch}.lz4"), &lz4_flex::compress_prepend_size(compiled.ptx.as_bytes()))?;
+            modules += &format!("(\"{arch}\", include_bytes!({packed:?})), ");
         }
-        let list = out_dir.join(format!("{name}.ptx.rs"));
-        fs::write(&list, format!("&[{files}]")).map_err(Error::io(&list))
+        write(format!("{name}.ptx.rs"), format!("&[{modules}]").as_bytes()).map(drop)
     }
 
     /// Compiles for one architecture. `work_dir` keeps what makes the next call quick.

@@ -4,13 +4,13 @@ use crate::{Error, Result};
 
 /// The PTX of one crate of kernels, for one or more architectures.
 #[derive(Clone, Copy)]
-pub struct Ptx(&'static [&'static str]);
+pub struct Ptx(&'static [(&'static str, &'static [u8])]);
 
 /// The [`Ptx`] that `PtxBuilder::build(NAME)` made in this crate's build script.
 #[macro_export]
 macro_rules! include_ptx {
     ($name:literal) => {
-        $crate::Ptx::new(include!(concat!(env!("OUT_DIR"), "/", $name, ".ptx.rs")))
+        $crate::Ptx::from_builder(include!(concat!(env!("OUT_DIR"), "/", $name, ".ptx.rs")))
     };
 }
 
@@ -20,14 +20,25 @@ pub static READY_MADE_PTX: Ptx = include_ptx!("symfuse");
 const ENTRY: &str = "\n.visible .entry ";
 
 impl Ptx {
-    /// Wraps what `symfuse-builder` made: one text per architecture.
-    pub const fn new(texts: &'static [&'static str]) -> Self {
-        Self(texts)
+    #[doc(hidden)]
+    pub const fn from_builder(modules: &'static [(&'static str, &'static [u8])]) -> Self {
+        Self(modules)
     }
 
-    /// Each architecture's name, such as `sm_90`, and its text.
-    pub fn modules(self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        self.0.iter().map(|&text| (text.lines().find_map(|line| line.strip_prefix(".target ")).unwrap_or(""), text))
+    /// The names of its architectures, such as `sm_90`.
+    pub fn archs(self) -> impl Iterator<Item = &'static str> {
+        self.0.iter().map(|&(arch, _)| arch)
+    }
+
+    /// The PTX text for `arch`.
+    pub fn text(self, arch: &str) -> Option<String> {
+        let (_, packed) = self.only(arch)?.0[0];
+        String::from_utf8(lz4_flex::decompress_size_prepended(packed).ok()?).ok()
+    }
+
+    /// The part for `arch` alone, to test older code on a newer GPU.
+    pub fn only(self, arch: &str) -> Option<Self> {
+        self.0.iter().find(|&&(name, _)| name == arch).map(|module| Self(std::slice::from_ref(module)))
     }
 
     /// Numbers that two values share only if they are the same texts.
@@ -43,8 +54,8 @@ impl Ptx {
             // Code for a family runs on that major version alone.
             (level <= 10 * major + minor && (!number.ends_with('f') || level / 10 == major)).then_some(level)
         };
-        let best = self.modules().filter_map(|(arch, text)| Some((level_if_runnable(arch)?, arch, text)));
-        let Some((_, arch, text)) = best.max_by_key(|&(level, ..)| level) else {
+        let best = self.archs().filter_map(|arch| Some((level_if_runnable(arch)?, arch))).max();
+        let Some((arch, text)) = best.and_then(|(_, arch)| Some((arch, self.text(arch)?))) else {
             return Err(Error::Unsupported(format!(
                 "`{entry}` was built as {self:?}, which a GPU of compute capability {major}.{minor} cannot run; \
                  symfuse needs sm_80 or later, and the builder's `archs` must have one that old"
@@ -80,7 +91,7 @@ fn with_bound(kernel: &str, bound: Option<u32>) -> String {
 
 impl std::fmt::Debug for Ptx {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_list().entries(self.modules().map(|(arch, _)| arch)).finish()
+        f.debug_list().entries(self.archs()).finish()
     }
 }
 

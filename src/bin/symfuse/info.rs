@@ -28,7 +28,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     // SAFETY: the command has started no thread yet.
     unsafe { symfuse::prepare_shared_gpu(2) }?;
     row("symfuse", env!("CARGO_PKG_VERSION"))?;
-    row("Kernels", READY_MADE_PTX.modules().map(|(arch, _)| arch).collect::<Vec<_>>().join(", "))?;
+    row("Kernels", READY_MADE_PTX.archs().collect::<Vec<_>>().join(", "))?;
     answer("CPU back end", World::cpu(1, options).map(|_| "yes, with an emulated multicast switch"))?;
     answer("NCCL", symfuse::nccl_version(options))?;
     answer("CUDA driver", symfuse::driver_version())?;

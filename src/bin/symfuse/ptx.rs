@@ -11,7 +11,7 @@ use symfuse::READY_MADE_PTX;
 #[derive(clap::Args)]
 pub struct Args {
     /// The architectures to write [default: all]
-    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(READY_MADE_PTX.modules().map(|(arch, _)| arch)))]
+    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(READY_MADE_PTX.archs()))]
     arch: Vec<String>,
 
     /// The folder to write to; it is created if need be
@@ -21,9 +21,10 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     fs::create_dir_all(&args.out).with_context(|| format!("--out: cannot create {}", args.out.display()))?;
-    for (arch, text) in READY_MADE_PTX.modules() {
+    for arch in READY_MADE_PTX.archs() {
         if args.arch.is_empty() || args.arch.iter().any(|wanted| wanted == arch) {
             let path = args.out.join(format!("symfuse.{arch}.ptx"));
+            let text = READY_MADE_PTX.text(arch).context("the embedded PTX is damaged; rebuild symfuse")?;
             fs::write(&path, text).with_context(|| format!("--out: cannot write {}", path.display()))?;
             writeln!(stdout(), "{}", path.display())?;
         }

@@ -153,7 +153,7 @@ pub fn assert_same(ours: &Memory, theirs: &Memory, problem: &str, case: &Case) {
 }
 
 /// The ranks and offsets that a place stands for.
-fn expand(Place(holder, offset): Place, ranks: usize) -> impl Iterator<Item = (usize, usize)> {
+pub fn expand(Place(holder, offset): Place, ranks: usize) -> impl Iterator<Item = (usize, usize)> {
     let members = match holder {
         Holder::Rank(rank) => rank as usize..rank as usize + 1,
         Holder::Multicast | Holder::RawMulticast => 0..ranks,
@@ -165,6 +165,6 @@ pub fn put<T: Scalar>(bytes: &mut [u8], offset: usize, values: &[T]) {
     bytes[offset..][..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values));
 }
 
-fn get<T: Scalar>(bytes: &[u8], offset: usize, count: usize) -> Vec<T> {
+pub fn get<T: Scalar>(bytes: &[u8], offset: usize, count: usize) -> Vec<T> {
     bytemuck::pod_collect_to_vec(&bytes[offset..][..count * size_of::<T>()])
 }

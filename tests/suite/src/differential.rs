@@ -11,7 +11,7 @@ use symfuse::{Communicator, F8E4M3, F8E5M2, Grid, Ptx, READY_MADE_PTX, Requireme
 use symfuse_test_kernels::barrier::take_turns;
 use symfuse_test_kernels::lsa;
 
-use crate::arena::{Arena, Memory, assert_same};
+use crate::arena::{Arena, Memory, assert_same, expand, get, put};
 use crate::barrier::Turns;
 use crate::blocks::{arena, pairs_of_bytes, random_teams};
 use crate::cases::{Case, Tested, awkward, for_all_types};
@@ -19,6 +19,10 @@ use crate::harness::{GPU, LSA_PTX, Outcome, Stop, Suite, Target, tests};
 
 /// What the Makefile compiles the reference kernels with.
 const HEADERS: Version = Version::new(2, 32, 7);
+
+macro_rules! arguments {
+    ($($value:expr),*) => { &mut [$(ptr::from_ref(&$value).cast_mut().cast()),*] };
+}
 
 pub fn register(suite: &mut Suite) {
     for_all_types!(suite, GPU, "differential::nccl", against_nccl);
@@ -70,10 +74,6 @@ impl CppKernel {
     }
 }
 
-macro_rules! arguments {
-    ($($value:expr),*) => { &mut [$(ptr::from_ref(&$value).cast_mut().cast()),*] };
-}
-
 fn compare_with_nccl(arena: &mut Arena, nccl: &CppKernel, case: &Case, before: &Memory) -> Outcome {
     let world = arena.world.clone();
     let theirs = arena.run_with(case, before, |rank| {
@@ -104,9 +104,26 @@ fn against_nccl<T: Tested>(target: Target) -> Outcome {
     let ((mut arena, nccl), rng) = (with_nccl::<T>(target)?, &mut Rng::with_seed(50));
     (0..8 * 64).try_for_each(|round| {
         let case = Case::random::<T>(rng, 8, round % 8 + 1, round / 8 % 8 + 1);
-        let before = arena.fill(&case, rng, awkward::<T>);
+        let mut before = arena.fill(&case, rng, awkward::<T>);
+        if T::NAME == "f64" {
+            keep_nans_apart(&case, &mut before);
+        }
         compare_with_nccl(&mut arena, &nccl, &case, &before)
     })
+}
+
+/// Where two f64 NaNs meet, NCCL keeps either payload, depending on the element's place in the
+/// buffer, so there are no bits to be equal to. This leaves each sum its first NaN.
+fn keep_nans_apart(case: &Case, memory: &mut Memory) {
+    let mut sums = vec![0.0; case.count];
+    for (rank, offset) in case.sources.iter().flat_map(|&place| expand(place, 0)) {
+        let mut values = get::<f64>(&memory[rank], offset, case.count);
+        for (value, sum) in values.iter_mut().zip(&mut sums) {
+            *value = if value.is_nan() && f64::is_nan(*sum) { 1.0 } else { *value };
+            *sum += *value;
+        }
+        put(&mut memory[rank], offset, &values);
+    }
 }
 
 fn all_pairs_against_nccl<T: Tested>(target: Target) -> Outcome {
@@ -172,9 +189,7 @@ fn rust_and_cpp_share_a_barrier(target: Target) -> Outcome {
 
 /// sm_80 converts fp8 and compares narrow integers in software. The data has every pair of bytes.
 fn sm_80_code_gives_the_same_bits(target: Target) -> Outcome {
-    let sm_80 = Ptx::new(Vec::leak(
-        READY_MADE_PTX.modules().filter(|&(arch, _)| arch == "sm_80").map(|(_, text)| text).collect(),
-    ));
+    let sm_80 = READY_MADE_PTX.only("sm_80").unwrap();
     let kernels = [
         "sum_e4m3",
         "sum_e5m2",

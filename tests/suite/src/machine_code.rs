@@ -13,7 +13,7 @@ pub fn register(suite: &mut Suite) {
     suite.add_once("code::flags_have_system_scope", flags_have_system_scope);
     suite.add_once("code::checks_cost_nothing_when_off", checks_cost_nothing_when_off);
     suite.add_once("code::test_kernels_assemble", test_kernels_assemble);
-    for (arch, _) in READY_MADE_PTX.modules() {
+    for arch in READY_MADE_PTX.archs() {
         suite.add_once(&format!("code::{arch}::sums_are_vectorised_in_registers"), || {
             sums_are_vectorised_in_registers(arch)
         });
@@ -21,12 +21,9 @@ pub fn register(suite: &mut Suite) {
     }
 }
 
-fn text_of(ptx: Ptx, arch: &str) -> &'static str {
-    ptx.modules().find(|&(name, _)| name == arch).unwrap().1
-}
-
-fn entry(ptx: Ptx, name: &str) -> &'static str {
-    text_of(ptx, "sm_90").split(".visible .entry ").find(|entry| entry.starts_with(&format!("{name}("))).unwrap()
+fn entry(ptx: Ptx, name: &str) -> String {
+    let text = ptx.text("sm_90").unwrap();
+    text.split(".visible .entry ").find(|entry| entry.starts_with(&format!("{name}("))).unwrap().to_owned()
 }
 
 fn tool(command: &mut Command) -> Outcome<String> {
@@ -41,11 +38,11 @@ fn tool(command: &mut Command) -> Outcome<String> {
     }
 }
 
-/// Assembles `text`, and hands the cubin's path to `then`.
-fn assemble<R>(arch: &str, text: &str, then: impl FnOnce(&std::path::Path) -> Outcome<R>) -> Outcome<R> {
+/// Assembles one architecture's part, and hands the cubin's path to `then`.
+fn assemble<R>(ptx: Ptx, arch: &str, then: impl FnOnce(&std::path::Path) -> Outcome<R>) -> Outcome<R> {
     let folder = tempfile::tempdir()?;
     let [source, cubin] = ["kernels.ptx", "kernels.cubin"].map(|name| folder.path().join(name));
-    fs::write(&source, text)?;
+    fs::write(&source, ptx.text(arch).unwrap())?;
     tool(
         Command::new("ptxas")
             .args(["--warning-as-error", "--split-compile=0", "-arch", arch, "-o"])
@@ -62,8 +59,7 @@ fn opcodes(arch: &'static str) -> Outcome<Arc<Opcodes>> {
     if let Some(opcodes) = CACHE.lock().unwrap().get(arch) {
         return Ok(opcodes.clone());
     }
-    let listing =
-        assemble(arch, text_of(READY_MADE_PTX, arch), |cubin| tool(Command::new("cuobjdump").arg("-sass").arg(cubin)))?;
+    let listing = assemble(READY_MADE_PTX, arch, |cubin| tool(Command::new("cuobjdump").arg("-sass").arg(cubin)))?;
     let opcode = |line: &str| {
         let mut words = line.trim_start().strip_prefix("/*")?.split_once("*/")?.1.split_whitespace();
         words.find(|word| !word.starts_with('@')).map(str::to_owned)
@@ -92,20 +88,24 @@ fn sums_are_vectorised_in_registers(arch: &'static str) -> Outcome {
 
 fn multimem_has_its_forms(arch: &'static str) -> Outcome {
     let opcodes = opcodes(arch)?;
+    // The disassembler's name for adding in a wider type than the elements'.
+    let wide = if arch == "sm_90" { "F32ADD" } else { "HPADD" };
+    // Signed integers use the unsigned kernels and instructions.
     let forms = [
-        ("f32", "sm_90", "X"),
-        ("f64", "sm_90", "X"),
-        ("f16", "sm_90", "X"),
-        ("bf16", "sm_90", "X"),
-        ("u32", "sm_90", "X"),
-        ("u64", "sm_90", "X"),
-        ("e4m3", "sm_100f", "X"),
-        ("e5m2", "sm_100f", "X"),
+        ("f32", "sm_90", "ADD.F32x4.RN".to_owned()),
+        ("f64", "sm_90", "ADD.F64.RN".to_owned()),
+        ("f16", "sm_90", format!("{wide}.F16x8.RN")),
+        ("bf16", "sm_90", format!("{wide}.BF16x8.RN")),
+        ("u32", "sm_90", "ADD.32".to_owned()),
+        ("u64", "sm_90", "ADD.64".to_owned()),
+        ("e4m3", "sm_100f", format!("{wide}.E4M3x16.RN")),
+        ("e5m2", "sm_100f", format!("{wide}.E5M2x16.RN")),
     ];
     for (element, since, form) in forms {
         let kernel = opcodes.get(&format!("multimem_{element}"));
         assert_eq!(kernel.is_some(), arch == "sm_100f" || arch == since, "{element}");
         if let Some(kernel) = kernel {
+            let form = &format!("LDGMC.E.{form}.STRONG.SYS");
             let found: Vec<_> = kernel.iter().filter(|opcode| opcode.starts_with("LDGMC")).collect();
             assert!(found.iter().filter(|&&opcode| opcode == form).count() >= 8, "{element} lacks {form}: {found:?}");
             assert!(
@@ -118,9 +118,8 @@ fn multimem_has_its_forms(arch: &'static str) -> Outcome {
 }
 
 fn test_kernels_assemble() -> Outcome {
-    let mut modules =
-        [LSA_PTX, MULTIMEM_PTX, EMULATED_PTX, CHECKED_PTX, EXPERIMENTAL_PTX].into_iter().flat_map(Ptx::modules);
-    modules.try_for_each(|(arch, text)| assemble(arch, text, |_| Ok(())))
+    let builds = [LSA_PTX, MULTIMEM_PTX, EMULATED_PTX, CHECKED_PTX, EXPERIMENTAL_PTX];
+    builds.into_iter().try_for_each(|ptx| ptx.archs().try_for_each(|arch| assemble(ptx, arch, |_| Ok(()))))
 }
 
 /// One GPU would hide a narrower scope.
