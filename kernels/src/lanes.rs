@@ -39,11 +39,18 @@ implement!([L: Ordered, const N: usize] Ordered for [L; N]: |a, b| min = zip(a, 
 
 implement!(Arithmetic for f32: |a, b| add = math::add_f32(a, b), mul = math::mul_f32(a, b));
 implement!(Ordered for f32: |a, b| min = math::min_f32(a, b), max = math::max_f32(a, b));
-implement!(Arithmetic for f64: |a, b| add = math::add_f64(a, b), mul = math::mul_f64(a, b));
+implement!(Arithmetic for f64: |a, b| add = math::add_f64(one_nan(a, b), b), mul = math::mul_f64(one_nan(a, b), b));
 implement!(Ordered for f64: |a, b|
     min = if b.is_nan() || a < b || a == b && a.is_sign_negative() { a } else { b },
     max = if b.is_nan() || a > b || a == b && a.is_sign_positive() { a } else { b }
 );
+
+/// Of two 64-bit NaNs the GPU passes one on, and which depends on how the assembler ordered the
+/// operands. Making both the later one keeps the bits independent of the code path.
+#[inline(always)]
+fn one_nan(so_far: f64, next: f64) -> f64 {
+    if next.is_nan() { next } else { so_far }
+}
 
 macro_rules! whole_integers {
     ($($type:ty)*) => {$(

@@ -31,11 +31,12 @@ pub trait Fold<T> {
     fn finish(&self, result: Self::Accumulator) -> Pack;
 }
 
-/// Adds in the element's [wide type](Element). Any NaN gives NaN.
+/// Adds in the element's [wide type](Element). Any NaN gives NaN: in `f64` the last source's that
+/// has one, and otherwise the GPU's one NaN, which has all bits set but the sign.
 #[derive(Clone, Copy, Debug)]
 pub struct Sum;
 
-/// Multiplies in the element's [wide type](Element). Any NaN gives NaN.
+/// Multiplies in the element's [wide type](Element). NaN is treated as by [`Sum`].
 #[derive(Clone, Copy, Debug)]
 pub struct Product;
 
