@@ -1,0 +1,153 @@
+//! The `symfuse` command, as a user runs it. Any GPU is hidden from it.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+fn symfuse(folder: &Path, arguments: &str) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_symfuse"));
+    command.args(arguments.split(' ')).current_dir(folder).env("CUDA_VISIBLE_DEVICES", "").env("A_SECRET", "hunter2");
+    command.output().unwrap()
+}
+
+#[track_caller]
+fn stdout_in(folder: &Path, arguments: &str) -> String {
+    let output = symfuse(folder, arguments);
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn bench(flags: &str) -> String {
+    stdout_in(Path::new("."), &format!("bench all-reduce --block-threads 32 -n 2 {flags}"))
+}
+
+fn rows(table: &str) -> Vec<Vec<&str>> {
+    table.lines().filter(|line| !line.starts_with('#')).map(|line| line.split_whitespace().collect()).collect()
+}
+
+fn column(table: &str, index: usize) -> Vec<&str> {
+    rows(table).into_iter().map(|row| row[index]).collect()
+}
+
+#[test]
+fn without_a_gpu_the_sweep_is_simulated_and_says_so() {
+    let table = bench("--ranks 3 -b 8 -e 2k -f 16");
+    assert!(
+        table.contains("the times are a simulation's") && table.contains("# Out of bounds values : 0 OK"),
+        "{table}"
+    );
+    assert!(table.contains("size         count      type   redop    root     time   algbw   busbw  #wrong"), "{table}");
+    assert_eq!(column(&table, 0), ["8", "128", "2048"]);
+    for row in rows(&table) {
+        assert_eq!((row.len(), &row[2..5], row[8], row[12]), (13, &["float", "sum", "-1"][..], "0", "0"));
+    }
+}
+
+#[test]
+fn sizes_step_and_round_down_to_elements() {
+    let table = bench("-b 0 -e 0.25K -i 101 -d double -c 0");
+    assert_eq!((column(&table, 0), column(&table, 1)), (vec!["0", "96", "200"], vec!["0", "12", "25"]));
+    assert_eq!(column(&table, 8), ["N/A"; 3]);
+}
+
+#[test]
+fn every_type_and_operator_runs_unaligned_in_a_graph() {
+    let table = bench("--ranks 3 -b 1000 -e 1000 -d all -o all -u 1 -G 2 -V 3 -T 60 -w 0");
+    assert_eq!((column(&table, 8), column(&table, 12)), (vec!["0"; 14 * 4], vec!["0"; 14 * 4]));
+}
+
+#[test]
+fn multimem_runs_on_the_emulated_switch() {
+    let table = bench("--ranks 4 -b 3002 -e 3002 -d all -u 1 --algo multimem");
+    assert!(table.contains("algorithm multimem") && table.contains("# Skipped int8 sum"), "{table}");
+    assert_eq!(column(&table, 8), ["0"; 10]);
+}
+
+#[test]
+fn json_has_nccl_tests_shape_and_never_overwrites() {
+    let folder = tempfile::tempdir().unwrap();
+    let command = "bench all-reduce --ranks 4 -b 1K -e 4K -f 4 -d bfloat16 --block-threads 32 -J out.json";
+    stdout_in(folder.path(), command);
+    let text = fs::read_to_string(folder.path().join("out.json")).unwrap();
+    assert!(!text.contains("hunter2"));
+    let json: Value = serde_json::from_str(&text).unwrap();
+    let result = &json["results"][1];
+    assert_eq!([&result["size"], &result["count"]], [4096, 2048]);
+    assert_eq!([&result["type"], &result["redop"]], ["bfloat16", "sum"]);
+    for placement in [&result["out_of_place"], &result["in_place"]] {
+        let [time, algorithm, bus] = ["time", "alg_bw", "bus_bw"].map(|key| placement[key].as_f64().unwrap());
+        assert!((algorithm * time / 4.096 - 1.0).abs() < 1e-9 && (bus / algorithm - 1.5).abs() < 1e-9, "{placement}");
+        assert!(placement["nwrong"] == 0 && placement.get("nccl_time").is_none());
+    }
+
+    assert!(stdout_in(folder.path(), command).contains("out.json.1"));
+    assert_eq!(fs::read_to_string(folder.path().join("out.json")).unwrap(), text);
+}
+
+#[test]
+fn bad_flags_are_named_and_nothing_is_written() {
+    let folder = tempfile::tempdir().unwrap();
+    for (flags, words) in [
+        ("--ranks 0", "--ranks"),
+        ("-b 2M -e 1M", "-b must not be above -e"),
+        ("-f 0", "--stepfactor"),
+        ("-i 0", "-i is 0"),
+        ("-b lots", "such as 4096, 64K"),
+        ("-n 0", "--iters"),
+        ("-o avg", "sum, prod, max, min"),
+        ("-g 4 --ranks 2", "lower -g"),
+        ("--block-threads 2000", "--block-threads"),
+        ("-e 100000G", "buffers for -e"),
+        ("--vs nccl", "--vs nccl needs a GPU"),
+        ("--backend gpu", "no GPU"),
+        ("--algo multimem -d int8 -b 8 -e 8", "cannot add i8"),
+    ] {
+        let output = symfuse(folder.path(), &format!("bench all-reduce -J out.json {flags}"));
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && message.contains(words) && output.stdout.is_empty(), "{flags}: {message}");
+    }
+    let output = symfuse(folder.path(), "bench all-reduce -J missing/out.json");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("-J: there is no folder missing"));
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn ptx_writes_one_architecture_or_all() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_eq!(stdout_in(folder.path(), "ptx --arch sm_90 --out new/one"), "new/one/symfuse.sm_90.ptx\n");
+    stdout_in(folder.path(), "ptx --out all");
+    for arch in ["sm_80", "sm_90", "sm_100f"] {
+        let text = fs::read_to_string(folder.path().join(format!("all/symfuse.{arch}.ptx"))).unwrap();
+        assert!(text.contains(&format!(".target {arch}\n")) && text.contains(".entry symfuse_all_reduce_sum_f32("));
+    }
+    let output = symfuse(folder.path(), "ptx --arch sm_70 --out old");
+    assert!(
+        String::from_utf8_lossy(&output.stderr).contains("sm_80, sm_90, sm_100f")
+            && !folder.path().join("old").exists()
+    );
+}
+
+#[test]
+fn info_says_why_nccl_cannot_be_used() {
+    let folder = tempfile::tempdir().unwrap();
+    let missing = stdout_in(folder.path(), "info --nccl ./libnccl.so.2");
+    assert!(
+        missing.contains("cannot load NCCL: ./libnccl.so.2") && missing.contains("unavailable: no GPU"),
+        "{missing}"
+    );
+
+    let source = r#"#[no_mangle] pub unsafe extern "C" fn ncclGetVersion(code: *mut i32) -> u32 { *code = 22705; 0 }"#;
+    fs::write(folder.path().join("old.rs"), source).unwrap();
+    let mut rustc = Command::new("rustc");
+    rustc
+        .arg("--crate-type=cdylib")
+        .arg(folder.path().join("old.rs"))
+        .arg("-o")
+        .arg(folder.path().join("libnccl.so.2"));
+    assert!(rustc.status().unwrap().success());
+    let old = stdout_in(folder.path(), "info --nccl ./libnccl.so.2");
+    assert!(old.contains("needs NCCL 2.28.9 or later, and 2.27.5 is loaded"), "{old}");
+}
