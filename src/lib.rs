@@ -22,3 +22,12 @@
 pub use symfuse_host::*;
 pub use symfuse_kernels as kernels;
 pub use symfuse_kernels::{Element, F8E4M3, F8E5M2, Fault, FaultKind, bf16, f16};
+
+/// Compiles and runs the examples in the manual.
+#[cfg(doctest)]
+#[doc = concat!(
+    include_str!("../README.md"),
+    include_str!("../docs/device-api.md"),
+    include_str!("../docs/host-api.md"),
+)]
+struct Manual;
