@@ -103,6 +103,16 @@ pub const fn emulated_multicast_base(flat_base: u64, stride_4g: u8, lsa_size: u8
     flat_base | (stride_4g as u64) << 48 | (lsa_size as u64) << 56
 }
 
+/// What a kernel's body may return. Any other error would reach nobody.
+#[diagnostic::on_unimplemented(message = "a kernel returns nothing or `Result<(), Timeout>`, not `{Self}`")]
+pub trait KernelResult: Sized {
+    #[inline(always)]
+    fn end(self) {}
+}
+
+impl KernelResult for () {}
+impl KernelResult for Result<(), crate::Timeout> {}
+
 /// Leaves a comment in the PTX, which the builder turns into the entry's `.maxntid`: rustc has no
 /// way to state launch bounds.
 #[cfg(target_arch = "nvptx64")]

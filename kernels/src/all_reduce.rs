@@ -3,9 +3,12 @@
 //! Each block of each rank reduces one share of the buffer and stores it to every rank, between
 //! two barriers. Per rank, `(n - 1) / n` of the buffer crosses the links in each direction.
 //!
+//! The ranks are those of the LSA team, so across nodes the result is the node's.
+//!
 //! # The contract of an all-reduce
 //!
 //! - Every thread of every rank makes the call, with the same windows, offsets, count and grid.
+//! - The group is [`Block::this`], with any unroll.
 //! - There is a barrier for each block, and all blocks of all ranks can run at the same time.
 //! - `send` and `recv` are valid for `count` elements, and are the same range or disjoint.
 //! - Earlier kernels, not this one, wrote `send`.
@@ -18,8 +21,7 @@ use crate::{Block, Coop, DevComm, Element, LsaBarrier, Op, SymPtr, Timeout, lsa_
 /// first and the last share have edges.
 const SHARE_ALIGNMENT: u64 = 512;
 
-/// Folds all ranks' `send` with `op`, in rank order, into all ranks' `recv`. `block` is
-/// [`Block::this`], with any unroll.
+/// Folds all ranks' `send` with `op`, in rank order, into all ranks' `recv`.
 ///
 /// # Errors
 ///

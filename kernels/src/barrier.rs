@@ -23,7 +23,8 @@ const POLLS_PER_LOOK: u32 = if cfg!(target_arch = "nvptx64") { 256 } else { 8 };
 
 /// A peer did not arrive in time, or this rank has failed in another way.
 ///
-/// The host has been told the cause. The kernel should end without touching peers' memory.
+/// The host has been told the cause. The kernel should end without touching peers' memory. A late
+/// peer may still write to this rank's windows, until its own kernel ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Timeout;
@@ -69,6 +70,8 @@ impl<C: Coop> LsaBarrier<C> {
     }
 
     /// Opens barrier `index` for a part of the LSA team. Disjoint teams may share an index.
+    ///
+    /// All members use this call: NCCL's C++ barrier lays out a smaller team's state differently.
     ///
     /// # Safety
     ///
@@ -154,23 +157,23 @@ impl<C: Coop> LsaBarrier<C> {
 
     #[inline(always)]
     fn signal<const RELEASE: bool>(&mut self) {
-        #[cfg(not(symfuse_lacks = "multimem"))]
-        if RELEASE && self.multimem {
-            switch::alias_fence();
+        if RELEASE {
+            self.order_aliases();
         }
         // SAFETY: the whole group is here, by the contract of `open`.
         unsafe { self.coop.sync() };
-        if checks::ENABLED && !self.failed {
-            // A call that a check refused must not look finished to the peers.
-            // SAFETY: `comm` is live.
-            self.failed = unsafe { fault::has_failed(self.comm.fault_sink) };
-        }
         let signallers = if self.multimem { 1 } else { self.team.size().wrapping_sub(1) };
         if self.failed || self.coop.thread_rank() >= signallers {
             return;
         }
+        // Work that a fault cut short must not look finished to the peers. The load overlaps the fence.
+        // SAFETY: `comm` is live.
+        self.failed = (RELEASE || checks::ENABLED) && unsafe { fault::has_failed(self.comm.fault_sink) };
         if RELEASE {
             memory::release_fence();
+        }
+        if self.failed {
+            return;
         }
         #[cfg(not(symfuse_lacks = "multimem"))]
         if self.multimem {
@@ -205,11 +208,19 @@ impl<C: Coop> LsaBarrier<C> {
         // SAFETY: the whole group is here, by the contract of `open`.
         self.failed = !unsafe { self.coop.sync_all(arrived) };
         self.epoch = target;
-        #[cfg(not(symfuse_lacks = "multimem"))]
-        if ACQUIRE && self.multimem {
-            switch::alias_fence();
+        if ACQUIRE {
+            self.order_aliases();
         }
         if self.failed { Err(Timeout) } else { Ok(()) }
+    }
+
+    /// Either kind of barrier may stand between accesses through the switch and ordinary ones.
+    #[inline(always)]
+    fn order_aliases(&self) {
+        #[cfg(not(symfuse_lacks = "multimem"))]
+        if self.comm.multicast_base != 0 {
+            switch::alias_fence();
+        }
     }
 
     /// Visits this thread's share of the peers, by LSA rank, starting after this rank.

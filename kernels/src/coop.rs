@@ -97,13 +97,13 @@ impl Coop for Block {
     #[inline(always)]
     unsafe fn sync(self) {
         // SAFETY: the caller brings the whole block.
-        unsafe { thread::sync_warps(0, self.size()) }
+        unsafe { thread::sync_block() }
     }
 
     #[inline(always)]
     unsafe fn sync_all(self, vote: bool) -> bool {
         // SAFETY: the caller brings the whole block.
-        unsafe { thread::vote_warps(0, self.size(), vote) }
+        unsafe { thread::vote_block(vote) }
     }
 }
 
@@ -173,6 +173,9 @@ impl<const N: u32> Coop for Tile<N> {
 }
 
 /// Consecutive warps of a block, for kernels whose warps have different jobs.
+///
+/// The hardware counts a span's warps. If a whole warp of it returns or panics, the others may wait
+/// at their next sync for ever.
 #[doc(alias = "ncclCoopWarpSpan")]
 #[derive(Clone, Copy, Debug)]
 pub struct WarpSpan {

@@ -25,11 +25,11 @@ macro_rules! kernel {
             #[unsafe(no_mangle)]
             unsafe extern "ptx-kernel" fn $name($comm: $comm_type $(, $parameter: $type)*) {
                 #[inline(always)]
-                unsafe fn body($comm: $comm_type $(, $parameter: $type)*) $(-> $result)? $body
+                unsafe fn symfuse_kernel_body($comm: $comm_type $(, $parameter: $type)*) $(-> $result)? $body
 
                 $($crate::abi::mark_max_threads::<{ $threads }>();)?
                 // SAFETY: whoever launches the kernel keeps its contract.
-                let _ = unsafe { body($comm $(, $parameter)*) };
+                $crate::abi::KernelResult::end(unsafe { symfuse_kernel_body($comm $(, $parameter)*) });
             }
         };
 
@@ -37,11 +37,11 @@ macro_rules! kernel {
         #[cfg(not(target_arch = "nvptx64"))]
         #[allow(non_upper_case_globals)]
         $visibility const $name: $crate::Kernel<($($type,)*)> = {
-            unsafe fn body($comm: $comm_type $(, $parameter: $type)*) $(-> $result)? $body
+            unsafe fn symfuse_kernel_body($comm: $comm_type $(, $parameter: $type)*) $(-> $result)? $body
 
             $crate::Kernel::declare(stringify!($name), &[$($threads)?], |$comm, ($($parameter,)*)| {
                 // SAFETY: whoever launches the kernel keeps its contract.
-                let _ = unsafe { body($comm $(, $parameter)*) };
+                $crate::abi::KernelResult::end(unsafe { symfuse_kernel_body($comm $(, $parameter)*) });
             })
         };
     )*};

@@ -31,7 +31,8 @@
 //! 3. Every pointer is aligned for its element and valid for `count` elements on this rank.
 //! 4. A destination is either exactly a source, or overlaps no source and no other destination.
 //! 5. Nobody else writes a source, or touches a destination, during the call. The blocks do not
-//!    synchronise: put an [`LsaBarrier`] before and after them when other ranks are involved.
+//!    synchronise, and any thread of the group may handle any element. So put [`Coop::sync`]
+//!    between a call and other use of its memory, or an [`LsaBarrier`] if other ranks are involved.
 
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch))]

@@ -85,7 +85,8 @@ pub struct FromFn<F> {
 /// The `count` pointers `pointer(0)`, `pointer(1)` and so on. They may mix local and remote memory,
 /// or all be [`MulticastPtr`](crate::MulticastPtr)s.
 ///
-/// The closure is called often, so it should only compute.
+/// The closure is called often, so it should only compute. Destinations are stored to in its order:
+/// have it start at the calling rank, so that the ranks do not all use one link at a time.
 #[inline(always)]
 pub fn from_fn<P, F: Fn(u32) -> P>(count: u32, pointer: F) -> FromFn<F> {
     FromFn { count, pointer }

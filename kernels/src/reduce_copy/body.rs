@@ -56,7 +56,7 @@ impl Access for Aligned {
 }
 
 /// Only the first destination is known to be aligned. A source's pack is cut from the two aligned
-/// ones around it; the second is the next thread's first, so it comes from the cache.
+/// ones around it; the second is the next thread's first, so the cache has it, unless the switch made it.
 pub struct Skewed;
 
 #[inline(always)]

@@ -62,6 +62,19 @@ kernel! {
         *data.local() /= divisor;
     }
 
+    /// Between two barriers, rank 0's last warp panics, or its multicast is refused.
+    pub unsafe fn fail_between_barriers(comm: DevComm, data: SymPtr<u16>, panics: u32) -> Result<(), Timeout> {
+        let (block, comm) = (Block::this(), with_switch(comm));
+        let mut barrier = LsaBarrier::open(block, &comm, 0);
+        barrier.sync()?;
+        if comm.lsa_team().rank() == 0 {
+            assert!(panics == 0 || block.thread_rank() < block.size() - 32);
+            let edge = MulticastPtr::from_raw(data.add(LEN / 2).multimem(comm.multimem().unwrap()).address());
+            multimem_copy(block.unroll::<1>(), data.local(), edge, 3 - 3 * panics);
+        }
+        barrier.sync()
+    }
+
     pub unsafe fn sync_alone(_comm: DevComm) {
         if Block::this().thread_rank() == 0 {
             Block::this().sync();

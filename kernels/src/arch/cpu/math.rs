@@ -17,13 +17,13 @@ pub fn mul_f32(a: f32, b: f32) -> f32 {
     canonical(a * b)
 }
 
-// `f32::min` and `f32::max` leave the order of the zeros open.
+// `f32::min` and `f32::max` leave the order of the zeros open, and may pass on a signalling NaN.
 pub fn min_f32(a: f32, b: f32) -> f32 {
-    if a == b { f32::from_bits(a.to_bits() | b.to_bits()) } else { canonical(a.min(b)) }
+    canonical(if b.is_nan() || !a.is_nan() && a.total_cmp(&b).is_lt() { a } else { b })
 }
 
 pub fn max_f32(a: f32, b: f32) -> f32 {
-    if a == b { f32::from_bits(a.to_bits() & b.to_bits()) } else { canonical(a.max(b)) }
+    canonical(if b.is_nan() || !a.is_nan() && a.total_cmp(&b).is_gt() { a } else { b })
 }
 
 /// In 64 bits the GPU passes an operand's NaN on, quieted.

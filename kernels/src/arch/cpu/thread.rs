@@ -70,6 +70,16 @@ pub fn grid_shape() -> [u32; 3] {
     with_current(|thread| thread.launch.grid)
 }
 
+pub unsafe fn sync_block() {
+    // SAFETY: the same contract.
+    unsafe { vote_block(true) };
+}
+
+pub unsafe fn vote_block(vote: bool) -> bool {
+    // SAFETY: the same contract.
+    unsafe { vote_warps(0, block_shape().iter().product(), vote) }
+}
+
 pub unsafe fn sync_warps(id: u32, threads: u32) {
     // SAFETY: the same contract.
     unsafe { vote_warps(id, threads, true) };

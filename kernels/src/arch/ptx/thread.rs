@@ -37,6 +37,33 @@ pub fn grid_shape() -> [u32; 3] {
 
 // The `barrier` forms, unlike `bar`, stay right if the compiler duplicates them into branches.
 
+/// Waits for the block. With no count given, threads that have exited are not waited for.
+#[inline(always)]
+pub unsafe fn sync_block() {
+    // SAFETY: the caller brings all the threads here.
+    unsafe { asm!("barrier.sync 0;", options(nostack)) }
+}
+
+/// Runs a voting instruction that reads and writes the predicate `p`.
+macro_rules! vote {
+    ($vote:expr, $instruction:literal $(, $operand:expr)*) => {{
+        let mut vote = u32::from($vote);
+        asm!(
+            concat!("{{ .reg .pred p; setp.ne.u32 p, {0}, 0; ", $instruction, "; selp.u32 {0}, 1, 0, p; }}"),
+            inout(reg32) vote, $(in(reg32) $operand,)*
+            options(nostack),
+        );
+        vote != 0
+    }};
+}
+
+/// Like [`sync_block`], and tells whether all the threads voted `true`.
+#[inline(always)]
+pub unsafe fn vote_block(vote: bool) -> bool {
+    // SAFETY: the caller brings all the threads here.
+    unsafe { vote!(vote, "barrier.red.and.pred p, 0, p") }
+}
+
 /// Waits for `threads` threads, from the start of a warp, at hardware barrier `id`.
 #[inline(always)]
 pub unsafe fn sync_warps(id: u32, threads: u32) {
@@ -47,20 +74,8 @@ pub unsafe fn sync_warps(id: u32, threads: u32) {
 /// Like [`sync_warps`], and tells whether all the threads voted `true`.
 #[inline(always)]
 pub unsafe fn vote_warps(id: u32, threads: u32, vote: bool) -> bool {
-    let all: u32;
     // SAFETY: the caller brings all the threads here.
-    unsafe {
-        asm!(
-            "{{ .reg .pred p; setp.ne.u32 p, {vote}, 0;",
-            "barrier.red.and.pred p, {id}, {threads}, p; selp.u32 {all}, 1, 0, p; }}",
-            vote = in(reg32) u32::from(vote),
-            id = in(reg32) id,
-            threads = in(reg32) threads.next_multiple_of(32),
-            all = out(reg32) all,
-            options(nostack),
-        );
-    }
-    all != 0
+    unsafe { vote!(vote, "barrier.red.and.pred p, {1}, {2}, p", id, threads.next_multiple_of(32)) }
 }
 
 /// Waits for the lanes of this warp that are in `mask`.
@@ -73,21 +88,12 @@ pub unsafe fn sync_lanes(mask: u32) {
 /// Like [`sync_lanes`], and tells whether all the lanes voted `true`.
 #[inline(always)]
 pub unsafe fn vote_lanes(mask: u32, vote: bool) -> bool {
-    let all: u32;
     // SAFETY: the caller brings all the lanes here.
     unsafe {
         // A vote alone does not order memory.
         sync_lanes(mask);
-        asm!(
-            "{{ .reg .pred p; setp.ne.u32 p, {vote}, 0;",
-            "vote.sync.all.pred p, p, {mask}; selp.u32 {all}, 1, 0, p; }}",
-            vote = in(reg32) u32::from(vote),
-            mask = in(reg32) mask,
-            all = out(reg32) all,
-            options(nostack),
-        );
+        vote!(vote, "vote.sync.all.pred p, p, {1}", mask)
     }
-    all != 0
 }
 
 #[inline(always)]
