@@ -1,6 +1,7 @@
 # Each target does its own set-up, without root. What it downloads goes to .tools.
 
 NCCL_VERSION := 2.32.7
+NCCL_WHEEL = nvidia-nccl-cu$(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo 12 || echo 13)
 # Nothing newer than the oldest driver that runs the bundle. The disassemblers only read.
 CUDA_WHEELS := nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
 	nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85 nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86
@@ -49,7 +50,7 @@ $(CUDA_BIN)/ptxas:
 	$(PIP_INSTALL) .tools/cuda $(CUDA_WHEELS)
 
 $(NCCL)/lib/libnccl.so.2:
-	$(PIP_INSTALL) .tools/nccl nvidia-nccl-cu13==$(NCCL_VERSION)
+	$(PIP_INSTALL) .tools/nccl $(NCCL_WHEEL)==$(NCCL_VERSION)
 
 .tools/nccl_reference.fatbin: tests/cpp/nccl_reference.cu | $(CUDA_BIN)/ptxas $(NCCL)/lib/libnccl.so.2
 	$(CUDA_BIN)/nvcc -fatbin -std=c++17 --extended-lambda -I$(NCCL)/include \

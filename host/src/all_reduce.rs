@@ -45,7 +45,8 @@ pub enum Algorithm {
     Lsa,
     /// The NVLink switch adds and copies. It only sums, in no stated order.
     Multimem,
-    /// `ncclAllReduce` on the same buffers, with NCCL's rounding, grid and lack of a timeout.
+    /// `ncclAllReduce` on the same buffers, with NCCL's rounding, grid and lack of a timeout. It
+    /// may wait on the host, so each rank needs a thread of its own.
     Nccl,
 }
 
@@ -170,6 +171,7 @@ impl<T: Element> AllReduce<T> {
             }
             // SAFETY: the same holds.
             &Engine::Nccl { data_type, op } => unsafe {
+                self.rank.check_health()?;
                 self.rank.gpu("NCCL")?.nccl_all_reduce([send.address(), recv.address()], count, data_type, op)
             },
         }

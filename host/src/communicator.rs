@@ -137,7 +137,8 @@ impl Communicator {
     ///
     /// If a rank has failed or does not come.
     pub fn host_barrier(&self) -> Result<()> {
-        self.rank.begin_set_up("host_barrier", "", Ok(0)).map(drop)
+        self.rank.begin_set_up("host_barrier", "", Ok(0))?;
+        self.rank.all_succeed("host_barrier", Ok(()))
     }
 
     /// The bytes that this rank's finished kernels have moved to and from other ranks. Only the

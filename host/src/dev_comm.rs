@@ -7,7 +7,7 @@ use symfuse_kernels::{DevComm, abi};
 
 use crate::error::require;
 use crate::rank::{Device, Lease, Rank};
-use crate::{Communicator, Error, Result, Version};
+use crate::{Backend, Communicator, Error, Result, Version};
 
 /// Far more than a GPU has resident warps, and few enough for 32-bit word indices.
 const MAX_BARRIERS: u32 = 1 << 20;
@@ -70,19 +70,26 @@ impl Communicator {
     #[doc(alias = "ncclDevCommCreate")]
     pub fn device_communicator(&self, requirements: Requirements) -> Result<DeviceCommunicator> {
         const CALL: &str = "device_communicator";
-        let (rank, Requirements { barriers, multimem, .. }) = (&self.rank, requirements);
+        let (rank, Requirements { barriers, multimem, headers }) = (&self.rank, requirements);
         let checked = || {
             require!(barriers <= MAX_BARRIERS, "{barriers} barriers are too many; the limit is {MAX_BARRIERS}");
             rank.require_device_api()?;
+            if let (Some(headers), Backend::Gpu { nccl, .. }) = (headers, rank.properties.backend) {
+                nccl.at_least(headers, "a kernel built with these headers")?;
+            }
             if multimem && !rank.properties.multimem { Err(Error::NoMultimem) } else { Ok(barriers.into()) }
         };
         rank.begin_set_up(CALL, "the number of barriers", checked())?;
         rank.agree(CALL, "multimem", Ok(multimem.into()))?;
+        rank.agree(CALL, "the headers' version code", Ok(headers.map_or(0, Version::code).into()))?;
         let resources = match &rank.device {
             Device::Gpu(gpu) => gpu.create_resources(&rank.properties, requirements),
             Device::Cpu(cpu) => cpu.create_resources(rank, requirements),
         };
         let resources = rank.all_succeed(CALL, resources)?;
+        if multimem {
+            rank.agree_on_multicast_offset(CALL, &resources.window)?;
+        }
         let handle = bytemuck::must_cast(abi::DevComm {
             resources: resources.window,
             barrier_offset: resources.barrier_offset,

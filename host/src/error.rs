@@ -21,7 +21,7 @@ pub enum Error {
 
     /// NCCL could not be loaded.
     #[error(
-        "cannot load NCCL: {0}; install NCCL 2.28.9 or later (`pip install nvidia-nccl-cu13` has it), then put its \
+        "cannot load NCCL: {0}; install NCCL 2.28.9 or later (pip has nvidia-nccl-cu13 and -cu12), then put its \
          folder on LD_LIBRARY_PATH or name the file in SYMFUSE_NCCL"
     )]
     NoNccl(String),
@@ -104,6 +104,11 @@ pub enum Error {
     /// The CPU back end could not go on. The communicator stays failed.
     #[error("CPU back end: {0}")]
     Simulator(String),
+
+    /// The driver refused a kernel's PTX.
+    #[error("the driver cannot compile `{kernel}`, and may be too old: {log}")]
+    #[non_exhaustive]
+    Ptx { kernel: String, log: String },
 
     /// An NCCL call failed.
     #[error("{call} failed: {message}")]

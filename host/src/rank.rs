@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
-use symfuse_kernels::abi::FaultRecord;
+use symfuse_kernels::abi::{FaultRecord, Window};
 
 use crate::rendezvous::{Rendezvous, Words};
 use crate::{Error, Properties, Result, cpu, gpu};
@@ -36,7 +36,7 @@ impl Rank {
     /// Fails if a kernel has. It makes no driver call.
     pub fn check_health(&self) -> Result<()> {
         let record = match &self.device {
-            Device::Gpu(gpu) => gpu.fault_record(),
+            Device::Gpu(gpu) => gpu.fault_record()?,
             Device::Cpu(cpu) => cpu.fault_record()?,
         };
         record.decode().map_or(Ok(()), |fault| Err(Error::Kernel { rank: self.properties.rank, fault }))
@@ -56,6 +56,7 @@ impl Rank {
 
     /// Opens a set-up call. When it returns, all ranks are in the same call with the same `value`
     /// of `what`, and none has a kernel running that a device-wide sync could wait for.
+    /// The call must end with another meeting, or a quick rank's next kernel would break that.
     pub fn begin_set_up(&self, call: &'static str, what: &str, value: Result<u64>) -> Result<u64> {
         let value = self.agree(call, what, self.synchronize().and(value))?;
         if let Device::Gpu(gpu) = &self.device {
@@ -74,6 +75,12 @@ impl Rank {
                 values[0], values[other],
             ))),
         }
+    }
+
+    /// NCCL picks each rank's offset from what is free there, and the switch needs them equal.
+    pub fn agree_on_multicast_offset(&self, call: &'static str, window: &Window) -> Result<()> {
+        let what = "the multicast offset, which depends on the buffers dropped so far,";
+        self.agree(call, what, Ok(window.multicast_offset_4k.into())).map(drop)
     }
 
     /// Fails on all ranks if `outcome` is a failure on any.
@@ -106,7 +113,7 @@ impl Rank {
     fn exchange(&self, words: Words, call: &'static str) -> Result<Vec<Words>> {
         match &self.rendezvous {
             Some(rendezvous) => rendezvous.exchange(self.properties.rank, words, call, self.timeout),
-            None => self.gpu(call)?.exchange(words, self.properties.size, call, self.timeout),
+            None => self.gpu(call)?.exchange(words, self.properties.size, call),
         }
     }
 }

@@ -81,8 +81,22 @@ fn describe(ordinal: i32) -> Result<GpuInfo> {
         multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         // SAFETY: `device` is from the driver.
         memory: unsafe { result::device::total_mem(device) }? as u64,
-        multicast: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED)? != 0,
+        multicast: supports_multicast(device),
     })
+}
+
+/// Asks by number, because cudarc's bindings lack this attribute when a program picks CUDA 12.0.
+fn supports_multicast(device: sys::CUdevice) -> bool {
+    const MULTICAST_SUPPORTED: u32 = 132;
+    type GetAttribute = unsafe extern "C" fn(*mut i32, u32, sys::CUdevice) -> u32;
+    let mut value = 0;
+    // SAFETY: the driver is loaded, and this is the function's signature.
+    let status = unsafe {
+        sys::culib()
+            .get::<GetAttribute>("cuDeviceGetAttribute")
+            .map(|get| get(&raw mut value, MULTICAST_SUPPORTED, device))
+    };
+    matches!(status, Ok(0)) && value != 0
 }
 
 pub(super) fn open(device: usize) -> Result<(Arc<CudaContext>, GpuInfo)> {

@@ -114,6 +114,6 @@ fn compile(ptx: &CStr, name: &str) -> Result<sys::CUmodule> {
     };
     status.result().map(|()| module).map_err(|error| {
         let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-        Error::Unsupported(format!("the driver cannot compile `{name}`, and may be too old: {error} {log}"))
+        Error::Ptx { kernel: name.to_owned(), log: format!("{error} {log}") }
     })
 }

@@ -1,7 +1,10 @@
 //! The CUDA and NCCL objects of a rank, and the order in which they are released.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use symfuse_kernels::abi::{FaultRecord, FaultSink};
@@ -29,8 +32,12 @@ pub(super) struct Member {
     pub info: GpuInfo,
     pub ranks_on_device: u32,
     pub stream: Mutex<Arc<CudaStream>>,
-    /// The error is why it had to be aborted.
     comm: Mutex<Result<Comm>>,
+    /// Why the communicator had to be aborted, which also unmapped its windows.
+    pub aborted: OnceLock<Error>,
+    /// Whether NCCL's own kernels, which have no deadline, may be in the stream.
+    pub has_run_nccl: AtomicBool,
+    timeout: Duration,
     pub sink: Sink,
     pub entries: Mutex<HashMap<EntryKey, Arc<Entry>>>,
     /// Dropped by their owners, in the order in which they must be released.
@@ -38,13 +45,21 @@ pub(super) struct Member {
 }
 
 impl Member {
-    pub fn new(comm: Comm, (context, info): (Arc<CudaContext>, GpuInfo), ranks_on_device: u32) -> Result<Self> {
+    pub fn new(
+        comm: Comm,
+        (context, info): (Arc<CudaContext>, GpuInfo),
+        ranks_on_device: u32,
+        timeout: Duration,
+    ) -> Result<Self> {
         let stream = context.new_stream()?;
         Ok(Self {
             nccl: comm.nccl,
             sink: Sink::new(&stream)?,
             stream: Mutex::new(stream),
             comm: Mutex::new(Ok(comm)),
+            aborted: OnceLock::new(),
+            has_run_nccl: AtomicBool::new(false),
+            timeout,
             entries: Mutex::default(),
             retired: Mutex::default(),
             context,
@@ -59,12 +74,26 @@ impl Member {
         calls(lock(&self.comm).as_ref().map_err(Clone::clone)?)
     }
 
-    /// Ends NCCL's own kernels. Every later NCCL call fails with `cause`.
-    pub fn abort(&self, cause: Error) {
-        if let Ok(comm) = std::mem::replace(&mut *lock(&self.comm), Err(cause)) {
-            // There is nothing more to try.
-            let _ = comm.abort();
+    /// Waits for the stream. At the timeout it aborts the communicator, which ends NCCL's kernels.
+    pub fn await_nccl(&self, call: &'static str) -> Result<()> {
+        let (done, start) = (lock(&self.stream).record_event(None)?, Instant::now());
+        while !done.try_is_complete()? {
+            if start.elapsed() > self.timeout {
+                let late = self.aborted.get_or_init(|| Error::RanksLate { call, waited: self.timeout });
+                std::mem::replace(&mut *lock(&self.comm), Err(late.clone()))?.abort()?;
+                return Err(late.clone());
+            }
+            thread::sleep(Duration::from_micros(100));
         }
+        Ok(())
+    }
+
+    /// Waits for every kernel on the GPU.
+    fn quiesce(&self) -> Result<()> {
+        if self.has_run_nccl.swap(false, Ordering::Relaxed) {
+            self.await_nccl("ncclAllReduce")?;
+        }
+        Ok(self.context.synchronize()?)
     }
 
     /// Releasing waits for the whole GPU. If other ranks use it, their kernels may be waiting for
@@ -78,11 +107,11 @@ impl Member {
 
     /// Failures are ignored: they mean a lost context or communicator, which the next call reports.
     pub fn release_retired(&self) {
-        let retired = std::mem::take(&mut *lock(&self.retired));
-        if retired.is_empty() || self.context.synchronize().is_err() {
+        let mut retired = lock(&self.retired);
+        if retired.is_empty() || self.quiesce().is_err() {
             return;
         }
-        for resource in retired {
+        for resource in retired.drain(..) {
             // SAFETY: each was made by this member, is released once, and all kernels have ended.
             let _ = unsafe {
                 match resource {
@@ -95,9 +124,8 @@ impl Member {
     }
 
     fn close(self, end: fn(Comm) -> Result<()>) -> Result<()> {
-        self.context.synchronize()?;
         self.release_retired();
-        self.comm.into_inner().unwrap_or_else(std::sync::PoisonError::into_inner).and_then(end)
+        self.comm.into_inner().unwrap_or_else(PoisonError::into_inner).and_then(end)
     }
 }
 
@@ -111,7 +139,8 @@ pub(super) struct Clique {
 
 impl Drop for Clique {
     fn drop(&mut self) {
-        let end = if self.complete { Comm::destroy } else { Comm::abort };
+        let all_well = on_threads(&self.members, Member::quiesce).is_ok();
+        let end = if self.complete && all_well { Comm::destroy } else { Comm::abort };
         // A drop has nobody to report to.
         let _ = on_threads(self.members.drain(..), |member| member.close(end));
     }

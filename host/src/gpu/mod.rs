@@ -7,9 +7,9 @@ mod member;
 mod window;
 
 use std::ffi::c_int;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, DevicePtr, result};
@@ -49,7 +49,7 @@ impl Device {
             .into_iter()
             .zip(gpus)
             .zip(devices)
-            .map(|((comm, gpu), device)| Member::new(comm, gpu, ranks_on(device)));
+            .map(|((comm, gpu), device)| Member::new(comm, gpu, ranks_on(device), options.timeout));
         let clique = Arc::new(Clique { members: members.collect::<Result<_>>()?, complete: true });
         Ok((0..devices.len()).map(|index| Self { clique: clique.clone(), index }).collect())
     }
@@ -58,15 +58,15 @@ impl Device {
         let gpu = driver::open(device)?;
         let nccl = Nccl::load(options)?;
         // NCCL waits for ever for a missing rank, so the wait is left to a thread that can be abandoned.
-        let (sender, joined) = mpsc::channel();
+        let ((sender, joined), timeout) = (mpsc::channel(), options.timeout);
         thread::spawn(move || {
             let bound = gpu.0.bind_to_thread().map_err(Error::from);
             let comm = bound.and_then(|()| Comm::init_rank(nccl, id, rank as c_int, size as c_int));
-            let member = comm.and_then(|comm| Member::new(comm, gpu, 1));
+            let member = comm.and_then(|comm| Member::new(comm, gpu, 1, timeout));
             sender.send(member.map(|member| Clique { members: vec![member], complete: false })).is_ok()
         });
-        let late = Error::RanksLate { call: "join", waited: options.timeout };
-        Ok(Self { clique: Arc::new(joined.recv_timeout(options.timeout).map_err(|_| late)??), index: 0 })
+        let late = Error::RanksLate { call: "join", waited: timeout };
+        Ok(Self { clique: Arc::new(joined.recv_timeout(timeout).map_err(|_| late)??), index: 0 })
     }
 
     fn member(&self) -> &Member {
@@ -96,8 +96,9 @@ impl Device {
         })
     }
 
-    pub fn fault_record(&self) -> FaultRecord {
-        self.member().sink.record()
+    pub fn fault_record(&self) -> Result<FaultRecord> {
+        let member = self.member();
+        member.aborted.get().map_or_else(|| Ok(member.sink.record()), |cause| Err(cause.clone()))
     }
 
     pub fn release_retired(&self) {
@@ -169,26 +170,19 @@ impl Device {
     ///
     /// Both addresses hold `count` elements of `data_type` until the stream has done the work.
     pub unsafe fn nccl_all_reduce(&self, addresses: [u64; 2], count: usize, data_type: c_int, op: c_int) -> Result<()> {
+        self.member().has_run_nccl.store(true, Ordering::Relaxed);
         // SAFETY: the same contract.
         self.member().with_comm(|comm| unsafe { comm.all_reduce(addresses, count, data_type, op, &self.stream()) })
     }
 
     /// Meets the ranks of other processes. If one is missing, the communicator is aborted.
-    pub fn exchange(&self, words: Words, ranks: u32, call: &'static str, timeout: Duration) -> Result<Vec<Words>> {
+    pub fn exchange(&self, words: Words, ranks: u32, call: &'static str) -> Result<Vec<Words>> {
         let stream = self.stream();
         let (send, recv) = (stream.clone_htod(&words)?, stream.alloc_zeros::<Words>(ranks as usize)?);
         let addresses = [send.device_ptr(&stream).0, recv.device_ptr(&stream).0];
         // SAFETY: the buffers have the right sizes, and are freed in stream order.
         self.member().with_comm(|comm| unsafe { comm.all_gather(addresses, size_of::<Words>(), &stream) })?;
-        let (done, start) = (stream.record_event(None)?, Instant::now());
-        while !done.try_is_complete()? {
-            if start.elapsed() > timeout {
-                let late = Error::RanksLate { call, waited: timeout };
-                self.member().abort(late.clone());
-                return Err(late);
-            }
-            thread::sleep(Duration::from_micros(100));
-        }
+        self.member().await_nccl(call)?;
         Ok(stream.clone_dtoh(&recv)?)
     }
 }

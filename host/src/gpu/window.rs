@@ -13,7 +13,7 @@ use crate::dev_comm::Resources;
 use crate::error::require;
 use crate::nccl::DevCommFields;
 use crate::rank::{self, Rank};
-use crate::{Error, Properties, Requirements, Result};
+use crate::{Error, Properties, Requirements, Result, Version};
 
 const WINDOW_ALIGNMENT: u64 = 4096;
 
@@ -59,12 +59,17 @@ impl Device {
     /// The memory outlives the registration and its kernels.
     pub unsafe fn register_window(&self, rank: &Rank, address: u64, bytes: u64) -> Result<Registration> {
         // Each rank applies its own offset to its peers' allocations, and NCCL does not compare them.
-        rank.agree("register", "the offset into the allocation", self.offset_in_allocation(address, bytes))?;
+        let (offset, size) = rank.all_succeed("register", self.place_in_allocation(address, bytes))?;
+        rank.agree("register", "the offset into the allocation", Ok(offset))?;
+        if self.member().nccl.version < Version::new(2, 30, 7) {
+            rank.agree("register", "the size of the whole allocation", Ok(size))?;
+        }
         // SAFETY: the same contract.
         unsafe { self.register_in(self.lease([]), rank, address, bytes) }
     }
 
-    fn offset_in_allocation(&self, address: u64, bytes: u64) -> Result<u64> {
+    /// The offset of `address` in its allocation, and the allocation's size.
+    fn place_in_allocation(&self, address: u64, bytes: u64) -> Result<(u64, u64)> {
         self.member().context.bind_to_thread()?;
         let (mut handle, mut base, mut size) = (0, 0, 0);
         // SAFETY: these calls only look the address up; a retained handle is released at once.
@@ -89,7 +94,7 @@ impl Device {
             "the window ends at byte {} of an allocation of {size}; shorten it",
             offset + bytes
         );
-        Ok(offset)
+        Ok((offset, size as u64))
     }
 
     unsafe fn register_in(&self, mut lease: Lease, rank: &Rank, address: u64, bytes: u64) -> Result<Registration> {
@@ -109,8 +114,7 @@ impl Device {
         });
         let window = rank.all_succeed("register", window)?;
         if rank.properties.multimem {
-            let what = "the multicast offset, which depends on the buffers dropped so far,";
-            rank.agree("register", what, Ok(window.multicast_offset_4k.into()))?;
+            rank.agree_on_multicast_offset("register", &window)?;
         }
         Ok(Registration { window, address, nccl_window: handle.ok(), _lease: rank::Lease::Gpu(lease) })
     }
@@ -132,8 +136,11 @@ impl Device {
         // Without any resource there would be no window to tell the ranks.
         let barriers = barriers.max(1);
         let raw = self.member().with_comm(|comm| comm.create_dev_comm(headers, barriers, multimem))?;
+        let as_asked = headers.is_none_or(|headers| raw.has_layout_of(headers));
         let (fields, nccl_bytes) = (raw.decode(), Some(raw.bytes().to_vec()));
         let lease = self.lease([Resource::DevComm(raw)]);
+
+        require!(as_asked, "NCCL did not give the layout of the named headers; unset NCCL_DEV_API_JIT");
 
         let plausible = |fields: &DevCommFields| {
             (fields.rank, fields.size, fields.lsa_rank, fields.lsa_size, fields.barriers)

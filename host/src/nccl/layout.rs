@@ -88,19 +88,35 @@ pub struct DevCommFields {
     pub barriers: u32,
 }
 
+/// Where the ranks, the resource window's base and the multimem handle are.
+type Layout = (usize, usize, usize);
+
+fn layout_of(version: Version) -> Option<Layout> {
+    match version.code() / 100 {
+        228 | 229 => Some((0, 48, 112)),
+        230 => Some((8, 56, 120)),
+        231 | 232 => Some((8, 48, 72)),
+        _ => None,
+    }
+}
+
 impl RawDevComm {
     pub fn bytes(&self) -> &[u8] {
         &self.0
     }
 
     /// Goes by what came back, not by what was asked: `NCCL_DEV_API_JIT` overrides the request.
+    fn layout(&self) -> Option<Layout> {
+        // Before 2.30 there is no magic and no version.
+        layout_of(if self.get::<u32>(0) == MAGIC { Version(self.get(4)) } else { FIRST_WITH_HEADER })
+    }
+
+    pub fn has_layout_of(&self, headers: Version) -> bool {
+        self.layout() == layout_of(headers)
+    }
+
     pub fn decode(&self) -> Option<DevCommFields> {
-        let (ranks, flat_base, multimem) = match (self.get::<u32>(0), self.get::<u32>(4) / 100) {
-            (MAGIC, 230) => (8, 56, 120),
-            (MAGIC, 231 | 232) => (8, 48, 72),
-            (MAGIC, _) => return None,
-            _ => (0, 48, 112),
-        };
+        let (ranks, flat_base, multimem) = self.layout()?;
         Some(DevCommFields {
             rank: self.get(ranks),
             size: self.get(ranks + 4),

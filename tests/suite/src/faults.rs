@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use symfuse::kernels::{Kernel, SymPtr};
 use symfuse::{Args, Error, FaultKind, Grid, Ptx, Requirements};
-use symfuse_test_kernels::misuse::{LEN, MISUSES, copy_raw, divide, misuse, sync_alone};
+use symfuse_test_kernels::misuse::{LEN, MISUSES, copy_raw, divide, fail_between_barriers, misuse, sync_alone};
 
 use crate::harness::{
     BOTH, CHECKED_PTX, CPU, EMULATED_PTX, EXPERIMENTAL_PTX, GPU, Outcome, Suite, Target, assert_error, tests,
@@ -14,7 +14,7 @@ pub fn register(suite: &mut Suite) {
     for (variant, (name, kind)) in (0..).zip(MISUSES) {
         suite.add(BOTH, &format!("faults::{name}"), move |target| expect_fault(target, CHECKED_PTX, variant, kind));
     }
-    tests!(suite, BOTH, a_panic_is_reported, a_right_call_passes_the_checks);
+    tests!(suite, BOTH, a_panic_is_reported, peers_hear_of_unfinished_work, a_right_call_passes_the_checks);
     tests!(suite, CPU, a_stray_pointer_is_caught, a_lone_group_sync_is_caught);
     tests!(suite, GPU, a_raw_multicast_edge_is_reported_without_checks, the_experimental_feature_stores_raw_edges);
 }
@@ -76,6 +76,23 @@ fn a_right_call_passes_the_checks(target: Target) -> Outcome {
 fn a_panic_is_reported(target: Target) -> Outcome {
     let words: &[_] = if target == Target::Cpu { &["panicked", "divide by zero"] } else { &["panicked"] };
     assert_error(attempt(target, (divide, EMULATED_PTX), 1, |data| (data, 0))?.0, words);
+    Ok(())
+}
+
+fn peers_hear_of_unfinished_work(target: Target) -> Outcome {
+    // Loading can take longer than the short timeout, unless the driver has the kernel in its cache.
+    target.world(2)?.each(|comm| comm.load(fail_between_barriers, EMULATED_PTX))?;
+    for (panics, cause) in [(0, "whole 4-byte words"), (1, "panicked")] {
+        let outcomes = target.new_world(2, Duration::from_secs(2))?.each(|comm| {
+            let (data, function) = (comm.alloc(LEN as usize)?, comm.load(fail_between_barriers, EMULATED_PTX)?);
+            let dev_comm = comm.device_communicator(Requirements::new(1).multimem(target.has_switch()))?;
+            // SAFETY: the ranges are inside the buffer, and all ranks launch alike.
+            unsafe { function.launch(&dev_comm, Grid::new(1, 128), (data.sym_ptr(), panics)) }?;
+            Ok(comm.synchronize())
+        })?;
+        assert_error(outcomes[0].clone(), &[cause]);
+        assert_error(outcomes[1].clone(), &["rank 0 did not reach barrier"]);
+    }
     Ok(())
 }
 

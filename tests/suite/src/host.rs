@@ -23,6 +23,7 @@ pub fn register(suite: &mut Suite) {
         buffers_check_their_bounds,
         reused_memory_is_zero,
         any_drop_order_is_safe,
+        a_drop_does_not_hold_up_a_peers_launch,
         a_slow_rank_holds_up_set_up_only,
     );
     tests!(suite, CPU, a_silent_rank_times_out, gpu_calls_say_so);
@@ -129,6 +130,8 @@ fn gpu_set_up_errors_name_the_cause(target: Target) -> Outcome {
         World::gpu(&[0], &Options::new().nccl_library("/nowhere/libnccl.so.2")),
         &["/nowhere", "SYMFUSE_NCCL"],
     );
+    let future = Requirements::new(1).nccl_headers(symfuse::Version::new(2, 99, 0));
+    assert_error(world.ranks()[0].device_communicator(future), &["needs NCCL 2.99.0"]);
     assert_error(world.ranks()[0].load(take_turns, READY_MADE_PTX), &["no kernel `take_turns`"]);
     Ok(())
 }
@@ -178,6 +181,25 @@ fn any_drop_order_is_safe(target: Target) -> Outcome {
             assert!(result?.is_none_or(|sums| sums == [6; 50_000]));
         }
     }
+    Ok(())
+}
+
+/// On a shared GPU the release comes in the host barrier, and waits for the whole device.
+fn a_drop_does_not_hold_up_a_peers_launch(target: Target) -> Outcome {
+    target.world(2)?.each(|comm| {
+        let mut spares = (0..30).map(|_| comm.alloc::<u8>(1)).collect::<Result<Vec<_>, _>>()?;
+        let (mut data, mut all_reduce) = (comm.alloc::<u32>(1)?, AllReduce::new(comm, &AllReduceOptions::new())?);
+        data.write(&[1])?;
+        for round in 0..30 {
+            if round % 2 == comm.rank() {
+                spares.truncate(spares.len() - 2);
+            }
+            comm.host_barrier()?;
+            all_reduce.run_in_place(&mut data)?;
+        }
+        assert_eq!(data.read()?, [1 << 30]);
+        Ok(())
+    })?;
     Ok(())
 }
 

@@ -12,13 +12,21 @@ use crate::harness::{GPU, Outcome, Stop, Suite, Target, assert_error, tests};
 const ROLE: &str = "SYMFUSE_TEST_ROLE";
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite, GPU, two_processes_join_by_id, a_rank_that_never_joins_is_an_error, disabled_windows_are_an_error);
+    tests!(
+        suite,
+        GPU,
+        two_processes_join_by_id,
+        a_rank_that_leaves_fails_the_communicator,
+        a_rank_that_never_joins_is_an_error,
+        disabled_windows_are_an_error
+    );
 }
 
 /// Plays this process's role, if it has one.
 pub fn play_child() -> Option<ExitCode> {
     let outcome = match env::var(ROLE).ok()?.as_str() {
-        "second" => second_rank(),
+        "second" => read_id().and_then(|id| join_and_sum(id, 1)),
+        "leaver" => read_id().and_then(|id| join_and_part(id, 1)),
         "alone" => join_alone(),
         _ => without_windows(),
     };
@@ -55,18 +63,40 @@ fn join_and_sum(id: UniqueId, rank: u32) -> Outcome {
     Ok(())
 }
 
+/// Rank 1 stops taking part. Rank 0's windows go with the abort, so it must not launch on them.
+fn join_and_part(id: UniqueId, rank: u32) -> Outcome {
+    let timeout = Duration::from_secs(8);
+    let comm = Communicator::join(id, rank, 2, 0, &Options::new().timeout(timeout))?;
+    let (mut data, mut all_reduce) = (comm.alloc::<f32>(8)?, AllReduce::new(&comm, &AllReduceOptions::new())?);
+    if rank == 1 {
+        thread::sleep(timeout);
+    } else {
+        assert_error(comm.host_barrier(), &["not all ranks joined `host_barrier`"]);
+        assert_error(all_reduce.run_in_place(&mut data), &["not all ranks joined"]);
+    }
+    Ok(())
+}
+
 fn two_processes_join_by_id(target: Target) -> Outcome {
+    with_second_rank(target, "second", join_and_sum)
+}
+
+fn a_rank_that_leaves_fails_the_communicator(target: Target) -> Outcome {
+    with_second_rank(target, "leaver", join_and_part)
+}
+
+fn with_second_rank(target: Target, role: &str, first: fn(UniqueId, u32) -> Outcome) -> Outcome {
     target.world(2)?;
-    let (id, mut second) = (UniqueId::new(&Options::new())?, child("second")?.spawn()?);
+    let (id, mut second) = (UniqueId::new(&Options::new())?, child(role)?.spawn()?);
     second.stdin.take().unwrap().write_all(&id.to_bytes())?;
-    let first = join_and_sum(id, 0);
+    let first = first(id, 0);
     assert_succeeds(second).and(first)
 }
 
-fn second_rank() -> Outcome {
+fn read_id() -> Outcome<UniqueId> {
     let mut id = [0; 128];
     stdin().read_exact(&mut id)?;
-    join_and_sum(UniqueId::from_bytes(id), 1)
+    Ok(UniqueId::from_bytes(id))
 }
 
 fn a_rank_that_never_joins_is_an_error(target: Target) -> Outcome {

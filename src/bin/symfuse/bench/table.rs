@@ -67,7 +67,10 @@ fn describe_devices(args: &Args, world: &World) -> anyhow::Result<()> {
         comment("Ranks share a GPU, so their traffic crosses its memory and no link")?;
     }
     if args.vs.is_some() {
-        comment("nccl is ncclAllReduce as the environment sets it, not tuned per size; ratio is its time over ours")?;
+        let setting = |name| format!("{name}={}", std::env::var(name).unwrap_or_else(|_| "unset".to_owned()));
+        let settings = ["NCCL_MAX_CTAS", "NCCL_SYM_CTAS", "NCCL_SYM_KERNEL"].map(setting).join(" ");
+        comment(format_args!("nccl is ncclAllReduce with {settings}, not tuned per size"))?;
+        comment("ratio is its time over ours; the two may use different numbers of blocks")?;
     }
     Ok(())
 }
