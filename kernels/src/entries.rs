@@ -37,16 +37,24 @@ macro_rules! all_reduce_entries {
 /// The all-reduce entry of this name.
 #[cfg(not(target_arch = "nvptx64"))]
 pub fn find_all_reduce(name: &str) -> Option<crate::Kernel<AllReduceArgs>> {
-    [SUM, PRODUCT, MIN, MAX, MULTIMEM, MULTIMEM_FP8].into_iter().flatten().find(|kernel| kernel.name() == name).copied()
+    [SUM, SUM_FP8, PRODUCT, MIN, MAX, MULTIMEM, MULTIMEM_FP8]
+        .into_iter()
+        .flatten()
+        .find(|kernel| kernel.name() == name)
+        .copied()
 }
 
 // Signed sums and products have the bits of unsigned ones, and use their entries.
 all_reduce_entries!(SUM, lsa(Block::this(), Sum):
     symfuse_all_reduce_sum_f32 = f32, symfuse_all_reduce_sum_f64 = f64,
     symfuse_all_reduce_sum_f16 = f16, symfuse_all_reduce_sum_bf16 = bf16,
-    symfuse_all_reduce_sum_e4m3 = F8E4M3, symfuse_all_reduce_sum_e5m2 = F8E5M2,
     symfuse_all_reduce_sum_u8 = u8, symfuse_all_reduce_sum_u16 = u16,
     symfuse_all_reduce_sum_u32 = u32, symfuse_all_reduce_sum_u64 = u64,
+);
+// Converting fp8 in software leaves too few registers for the default unroll.
+const FP8_UNROLL: usize = if cfg!(symfuse_lacks = "fp8") { 4 } else { 8 };
+all_reduce_entries!(SUM_FP8, lsa(Block::this().unroll::<FP8_UNROLL>(), Sum):
+    symfuse_all_reduce_sum_e4m3 = F8E4M3, symfuse_all_reduce_sum_e5m2 = F8E5M2,
 );
 // The rarer operators take half the unroll, which halves their code and build time.
 all_reduce_entries!(PRODUCT, lsa(Block::this().unroll::<4>(), Product):

@@ -66,8 +66,10 @@ impl Target {
             Self::Gpu => World::gpu(&vec![0; ranks], &options),
             Self::Multicast => {
                 let gpus = skip_without_gpu(symfuse::gpus())?;
-                if gpus.len() < ranks.max(2) || !gpus.iter().all(|gpu| gpu.multicast) {
-                    return Err(Stop::Skipped(format!("needs {} GPUs with multicast", ranks.max(2))));
+                // Some tests split the ranks in two.
+                let needed = ranks.next_multiple_of(2);
+                if gpus.len() < needed || !gpus.iter().all(|gpu| gpu.multicast) {
+                    return Err(Stop::Skipped(format!("needs {needed} GPUs with multicast")));
                 }
                 World::gpu(&(0..gpus.len().min(8) & !1).collect::<Vec<_>>(), &options)
             }
