@@ -41,7 +41,7 @@ gpu-bundle: rust-src .tools/nccl_reference.fatbin
 	@du -sh gpu-bundle
 
 rust-src:
-	@test -d "$$(rustc --print sysroot)/lib/rustlib/src/rust/library/core" || rustup component add rust-src
+	@scripts/install-rust-src
 
 # ptxas and the disassembler, without which the tests of machine code are skipped.
 cuda-tools: $(CUDA_BIN)/ptxas
