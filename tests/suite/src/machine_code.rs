@@ -80,7 +80,12 @@ fn sums_are_vectorised_in_registers(arch: &'static str) -> Outcome {
         let count = |prefix: &str| {
             opcodes[&format!("sum_{element}")].iter().filter(|opcode| opcode.starts_with(prefix)).count()
         };
-        assert!(count("LDG.E.128") >= 16 && count("STG.E.128") >= 4, "{element} does not move 16 bytes at a time");
+        // On sm_80 the fp8 sums have half the unroll.
+        let (loads, stores) = if arch == "sm_80" && matches!(element, "e4m3" | "e5m2") { (16, 4) } else { (32, 8) };
+        assert!(
+            count("LDG.E.128") >= loads && count("STG.E.128") >= stores,
+            "{element} does not move 16 bytes at a time"
+        );
         assert_eq!(count("LDL") + count("STL"), 0, "{element} uses local memory");
     }
     Ok(())
