@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
@@ -30,7 +29,7 @@ pub(crate) struct Registration {
 /// is released by the next set-up call, or with the last rank.
 pub struct SymBuffer<T> {
     /// A cudarc face for the memory, which must not free it.
-    cuda_slice: Option<ManuallyDrop<CudaSlice<T>>>,
+    cuda_slice: Option<CudaSlice<T>>,
     registration: Registration,
     rank: Arc<Rank>,
     len: usize,
@@ -96,9 +95,9 @@ impl Communicator {
 
 impl<T: Pod> SymBuffer<T> {
     fn new(rank: &Arc<Rank>, registration: Registration, len: usize) -> Self {
-        // SAFETY: the memory holds `len` elements, and the slice is never dropped.
+        // SAFETY: the memory holds `len` elements, and `drop` leaks the slice rather than freeing it.
         let slice = |gpu: &crate::gpu::Device| unsafe { gpu.stream().upgrade_device_ptr(registration.address, len) };
-        let cuda_slice = rank.gpu("").ok().map(slice).map(ManuallyDrop::new);
+        let cuda_slice = rank.as_gpu().map(slice);
         Self { cuda_slice, registration, rank: rank.clone(), len, element: PhantomData }
     }
 
@@ -202,7 +201,7 @@ fn resolve(range: &impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> 
 impl<T> Drop for SymBuffer<T> {
     fn drop(&mut self) {
         if let Some(slice) = self.cuda_slice.take() {
-            ManuallyDrop::into_inner(slice).leak();
+            slice.leak();
         }
     }
 }

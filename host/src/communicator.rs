@@ -109,7 +109,7 @@ impl Communicator {
 
     /// The stream that launches and copies go to. The CPU back end has no CUDA stream.
     pub fn stream(&self) -> Option<Arc<CudaStream>> {
-        self.rank.gpu("").ok().map(gpu::Device::stream)
+        self.rank.as_gpu().map(gpu::Device::stream)
     }
 
     /// Sends all later work to `stream`, after the work that is queued already. Ranks that share a

@@ -70,7 +70,7 @@ impl Communicator {
         larger_bound: Option<u32>,
     ) -> Result<Function<A>> {
         self.rank.begin_set_up("load", "", Ok(0))?;
-        let entry = self.rank.gpu("").ok().map(|gpu| gpu.load(ptx, kernel.name(), larger_bound)).transpose();
+        let entry = self.rank.as_gpu().map(|gpu| gpu.load(ptx, kernel.name(), larger_bound)).transpose();
         let entry = self.rank.all_succeed("load", entry)?;
         let declared = larger_bound.or(kernel.max_threads()).unwrap_or(1024);
         let max_threads = entry.as_ref().map_or(declared, |entry| entry.max_threads);

@@ -26,11 +26,15 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    pub fn gpu(&self, feature: &str) -> Result<&gpu::Device> {
+    pub fn as_gpu(&self) -> Option<&gpu::Device> {
         match &self.device {
-            Device::Gpu(gpu) => Ok(gpu),
-            Device::Cpu(_) => Err(Error::Unsupported(format!("{feature} needs a GPU, and this is the CPU back end"))),
+            Device::Gpu(gpu) => Some(gpu),
+            Device::Cpu(_) => None,
         }
+    }
+
+    pub fn gpu(&self, feature: &str) -> Result<&gpu::Device> {
+        self.as_gpu().ok_or_else(|| Error::Unsupported(format!("{feature} needs a GPU, and this is the CPU back end")))
     }
 
     /// Fails if a kernel has. It makes no driver call.
