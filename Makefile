@@ -5,12 +5,13 @@ NCCL_WHEEL = nvidia-nccl-cu$(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Versio
 # Nothing newer than the oldest driver that runs the bundle. The disassemblers only read.
 CUDA_WHEELS := nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
 	nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85 nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86
-# The GPUs that the bundle's C++ reference kernels are compiled for.
+# The GPUs that the bundle's C++ kernels are compiled for. The benchmark's need 90 or later.
 REFERENCE_ARCHS ?= 90
 
 PIP_INSTALL := python3 -m pip install --quiet --no-deps --upgrade --disable-pip-version-check --target
 CUDA_BIN := .tools/cuda/nvidia/cu13/bin
 NCCL := .tools/nccl/nvidia/nccl
+FATBINS := .tools/nccl_reference.fatbin .tools/nccl_rivals.fatbin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export PATH := $(CURDIR)/$(CUDA_BIN):$(PATH)
 
@@ -32,11 +33,12 @@ test: rust-src $(GPU_SET_UP)
 lint: rust-src
 	scripts/lint
 
-gpu-bundle: rust-src .tools/nccl_reference.fatbin
-	cargo build --release --locked -p symfuse -p symfuse-tests
+gpu-bundle: rust-src $(FATBINS)
+	cargo build --release --locked -p symfuse -p symfuse-tests -p symfuse-benchmarks
 	rm -rf gpu-bundle && mkdir gpu-bundle
-	for program in symfuse symfuse-tests; do strip -o gpu-bundle/$$program $(TARGET)/release/$$program; done
-	cp .tools/nccl_reference.fatbin gpu-bundle/
+	for program in symfuse symfuse-tests symfuse-benchmarks; do \
+		strip -o gpu-bundle/$$program $(TARGET)/release/$$program; done
+	cp $(FATBINS) gpu-bundle/
 	cp scripts/run-gpu-bundle gpu-bundle/run
 	@du -sh gpu-bundle
 
@@ -52,6 +54,9 @@ $(CUDA_BIN)/ptxas:
 $(NCCL)/lib/libnccl.so.2:
 	$(PIP_INSTALL) .tools/nccl $(NCCL_WHEEL)==$(NCCL_VERSION)
 
-.tools/nccl_reference.fatbin: tests/cpp/nccl_reference.cu | $(CUDA_BIN)/ptxas $(NCCL)/lib/libnccl.so.2
+ARCHS = $(REFERENCE_ARCHS)
+.tools/nccl_rivals.fatbin: ARCHS = $(or $(filter-out 8%,$(REFERENCE_ARCHS)),90)
+vpath %.cu tests/cpp benches/cpp
+.tools/%.fatbin: %.cu | $(CUDA_BIN)/ptxas $(NCCL)/lib/libnccl.so.2
 	$(CUDA_BIN)/nvcc -fatbin -std=c++17 --extended-lambda -I$(NCCL)/include \
-		$(foreach arch,$(REFERENCE_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) -o $@ $<
+		$(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) -o $@ $<

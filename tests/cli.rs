@@ -42,7 +42,7 @@ fn without_a_gpu_the_sweep_is_simulated_and_says_so() {
     assert!(table.contains("size         count      type   redop    root     time   algbw   busbw  #wrong"), "{table}");
     assert_eq!(column(&table, 0), ["8", "128", "2048"]);
     for row in rows(&table) {
-        assert_eq!((row.len(), &row[2..5], row[8], row[12]), (13, &["float", "sum", "-1"][..], "0", "0"));
+        assert_eq!((row.len(), &row[2..5], row[8], row[12]), (16, &["float", "sum", "-1"][..], "0", "0"));
     }
 }
 
@@ -67,6 +67,29 @@ fn multimem_runs_on_the_emulated_switch() {
 }
 
 #[test]
+fn each_row_names_what_ran_and_the_flag_overrides_it() {
+    let by_size = bench("--ranks 8 -b 1K -e 1M -f 32 -w 0");
+    assert_eq!(column(&by_size, 13), ["one-shot", "two-shot", "pull"]);
+    for algorithm in ["one-shot", "two-shot", "pull"] {
+        let table = bench(&format!("--ranks 2 -b 4K -e 4K -V 3 --algo {algorithm}"));
+        assert_eq!(rows(&table)[0][12..], ["0", algorithm, "3", "32"]);
+    }
+}
+
+#[test]
+fn the_plot_has_a_line_for_each_operator_and_a_pipe_gets_no_progress_bar() {
+    let folder = tempfile::tempdir().unwrap();
+    let output = symfuse(folder.path(), "bench all-reduce --ranks 2 -b 0 -e 4K -i 1K -o all -n 1 --plot out.svg");
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    let picture = fs::read_to_string(folder.path().join("out.svg")).unwrap();
+    for words in ["symfuse, float sum", "symfuse, float min", "simulated on the CPU", "2 KiB"] {
+        assert!(picture.contains(words), "no `{words}` in {picture}");
+    }
+    // Four lines of four points: an empty message has no place on a logarithmic axis.
+    assert_eq!(picture.matches("<circle").count(), 16);
+}
+
+#[test]
 fn json_has_nccl_tests_shape_and_never_overwrites() {
     let folder = tempfile::tempdir().unwrap();
     let command = "bench all-reduce --ranks 4 -b 1K -e 4K -f 4 -d bfloat16 --block-threads 32 -J out.json";
@@ -76,7 +99,7 @@ fn json_has_nccl_tests_shape_and_never_overwrites() {
     let json: Value = serde_json::from_str(&text).unwrap();
     let result = &json["results"][1];
     assert_eq!([&result["size"], &result["count"]], [4096, 2048]);
-    assert_eq!([&result["type"], &result["redop"]], ["bfloat16", "sum"]);
+    assert_eq!([&result["type"], &result["redop"], &result["algorithm"]], ["bfloat16", "sum", "one-shot"]);
     for placement in [&result["out_of_place"], &result["in_place"]] {
         let [time, algorithm, bus] = ["time", "alg_bw", "bus_bw"].map(|key| placement[key].as_f64().unwrap());
         assert!((algorithm * time / 4.096 - 1.0).abs() < 1e-9 && (bus / algorithm - 1.5).abs() < 1e-9, "{placement}");
@@ -101,6 +124,8 @@ fn bad_flags_are_named_and_nothing_is_written() {
         ("-g 4 --ranks 2", "lower -g"),
         ("--block-threads 2000", "--block-threads"),
         ("-e 100000G", "buffers for -e"),
+        ("--plot out.png", "end the name out.png in .svg"),
+        ("--plot missing/out.svg", "--plot: there is no folder missing"),
         ("--vs nccl", "--vs nccl needs a GPU"),
         ("--backend gpu", "no GPU"),
         ("--algo multimem -d int8 -b 8 -e 8", "cannot add i8"),
@@ -121,7 +146,9 @@ fn ptx_writes_one_architecture_or_all() {
     stdout_in(folder.path(), "ptx --out all");
     for arch in ["sm_80", "sm_90", "sm_100f"] {
         let text = fs::read_to_string(folder.path().join(format!("all/symfuse.{arch}.ptx"))).unwrap();
-        assert!(text.contains(&format!(".target {arch}\n")) && text.contains(".entry symfuse_all_reduce_sum_f32("));
+        assert!(
+            text.contains(&format!(".target {arch}\n")) && text.contains(".entry symfuse_all_reduce_pull_sum_f32(")
+        );
     }
     let output = symfuse(folder.path(), "ptx --arch sm_70 --out old");
     assert!(

@@ -4,12 +4,12 @@ use std::fmt;
 
 /// A GPU architecture. Code for sm_80 and sm_90 also runs on every later GPU.
 ///
-/// Device code can test for a missing ability with `#[cfg(symfuse_lacks = "multimem")]` or
-/// `#[cfg(symfuse_lacks = "fp8_multimem")]`.
+/// Device code can test for a missing ability with `#[cfg(symfuse_lacks = "multimem")]`, and likewise
+/// for `"fp8_multimem"` and `"bulk_copy"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Arch {
-    /// Ampere. It has no multimem, and converts fp8 in software.
+    /// Ampere. It has no multimem or bulk copy, and converts fp8 in software.
     Sm80,
     /// Hopper. Its switch cannot add fp8.
     Sm90,
@@ -32,7 +32,7 @@ impl Arch {
 
     pub(crate) fn lacks(self) -> &'static [&'static str] {
         match self {
-            Self::Sm80 => &["fp8", "int16x2", "multimem", "fp8_multimem"],
+            Self::Sm80 => &["fp8", "int16x2", "multimem", "fp8_multimem", "bulk_copy", "overlap"],
             Self::Sm90 => &["fp8_multimem"],
             Self::Sm100f => &[],
         }

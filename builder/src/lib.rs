@@ -94,8 +94,8 @@ impl PtxBuilder {
             compiled.warnings.lines().for_each(|line| println!("cargo::warning={line}"));
             write(format!("{name}.{arch}.ptx"), compiled.ptx.as_bytes())?;
             // PTX is wordy, and a program carries it for every architecture.
-            let packed =
-                write(format!("{name}.{arch}.lz4"), &lz4_flex::compress_prepend_size(compiled.ptx.as_bytes()))?;
+            let packed = zstd::encode_all(compiled.ptx.as_bytes(), 6).map_err(Error::io(&out_dir))?;
+            let packed = write(format!("{name}.{arch}.zst"), &packed)?;
             modules += &format!("(\"{arch}\", include_bytes!({packed:?})), ");
         }
         write(format!("{name}.ptx.rs"), format!("&[{modules}]").as_bytes()).map(drop)

@@ -129,6 +129,10 @@ impl<T: Pod> SymBuffer<T> {
         Ok(self.sym_ptr().multimem(handle))
     }
 
+    pub(crate) fn flat_base(&self) -> u64 {
+        self.registration.window.flat_base
+    }
+
     /// The `ncclWindow_t`, for kernels written in C++. The CPU back end has none.
     pub fn nccl_window(&self) -> Option<u64> {
         self.registration.nccl_window

@@ -1,5 +1,6 @@
 //! One rank of a communicator.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
@@ -122,6 +123,12 @@ impl Communicator {
         self.rank.gpu("a CUDA stream")?.set_stream(stream)
     }
 
+    /// The `ncclComm_t`, for NCCL calls of your own. It is valid while this rank lives and has not
+    /// failed, and must not be used during another call on the rank. The CPU back end has none.
+    pub fn nccl_comm(&self) -> Option<*mut c_void> {
+        self.rank.as_gpu()?.nccl_comm().ok()
+    }
+
     /// Waits for this rank's stream.
     ///
     /// # Errors
@@ -141,8 +148,8 @@ impl Communicator {
         self.rank.all_succeed("host_barrier", Ok(()))
     }
 
-    /// The bytes that this rank's finished kernels have moved to and from other ranks. Only the
-    /// CPU back end counts them.
+    /// What this rank's finished kernels have asked of the links to other ranks. Only the CPU back
+    /// end counts it.
     pub fn remote_traffic(&self) -> Option<Traffic> {
         match &self.rank.device {
             Device::Gpu(_) => None,

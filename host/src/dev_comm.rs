@@ -1,4 +1,4 @@
-//! Device communicators: the barriers and the multicast group that kernels use.
+//! Device communicators: the barriers, the mailboxes and the multicast group that kernels use.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use symfuse_kernels::{DevComm, abi};
 
 use crate::error::require;
 use crate::rank::{Device, Lease, Rank};
-use crate::{Backend, Communicator, Error, Result, Version};
+use crate::{Backend, Communicator, Error, Result, SymBuffer, Version};
 
 /// Far more than a GPU has resident warps, and few enough for 32-bit word indices.
 const MAX_BARRIERS: u32 = 1 << 20;
@@ -19,6 +19,7 @@ const MAX_BARRIERS: u32 = 1 << 20;
 pub struct Requirements {
     pub(crate) barriers: u32,
     pub(crate) multimem: bool,
+    mailbox_threads: u32,
     pub(crate) headers: Option<Version>,
 }
 
@@ -28,6 +29,12 @@ impl Requirements {
     #[doc(alias = "lsaBarrierCount")]
     pub fn new(barriers: u32) -> Self {
         Self { barriers, ..Self::default() }
+    }
+
+    /// Gives each barrier index a [`Mailbox`](symfuse_kernels::Mailbox), in which up to `threads`
+    /// threads of a group move data. Each takes 64 bytes per thread and LSA rank.
+    pub fn mailboxes(self, threads: u32) -> Self {
+        Self { mailbox_threads: threads, ..self }
     }
 
     /// Whether kernels get the LSA team's multicast group.
@@ -57,6 +64,7 @@ pub(crate) struct Resources {
 pub struct DeviceCommunicator {
     handle: DevComm,
     resources: Resources,
+    pub(crate) mailboxes: Option<SymBuffer<u8>>,
     pub(crate) rank: Arc<Rank>,
 }
 
@@ -70,9 +78,17 @@ impl Communicator {
     #[doc(alias = "ncclDevCommCreate")]
     pub fn device_communicator(&self, requirements: Requirements) -> Result<DeviceCommunicator> {
         const CALL: &str = "device_communicator";
-        let (rank, Requirements { barriers, multimem, headers }) = (&self.rank, requirements);
+        let (rank, Requirements { barriers, multimem, mailbox_threads, headers }) = (&self.rank, requirements);
         let checked = || {
             require!(barriers <= MAX_BARRIERS, "{barriers} barriers are too many; the limit is {MAX_BARRIERS}");
+            require!(
+                mailbox_threads <= 1024,
+                "mailboxes for {mailbox_threads} threads are too large; a group has at most 1024"
+            );
+            require!(
+                mailbox_threads == 0 || barriers > 0,
+                "there is one mailbox per barrier, and no barrier; ask for some"
+            );
             rank.require_device_api()?;
             if let (Some(headers), Backend::Gpu { nccl, .. }) = (headers, rank.properties.backend) {
                 nccl.at_least(headers, "a kernel built with these headers")?;
@@ -81,6 +97,7 @@ impl Communicator {
         };
         rank.begin_set_up(CALL, "the number of barriers", checked())?;
         rank.agree(CALL, "multimem", Ok(multimem.into()))?;
+        rank.agree(CALL, "the mailboxes' number of threads", Ok(mailbox_threads.into()))?;
         rank.agree(CALL, "the headers' version code", Ok(headers.map_or(0, Version::code).into()))?;
         let resources = match &rank.device {
             Device::Gpu(gpu) => gpu.create_resources(&rank.properties, requirements),
@@ -90,7 +107,12 @@ impl Communicator {
         if multimem {
             rank.agree_on_multicast_offset(CALL, &resources.window)?;
         }
+        let mailbox_threads = mailbox_threads.next_multiple_of(abi::MAILBOX_ROW_LANES);
+        let mailbox_bytes = barriers as usize * abi::mailbox_bytes(mailbox_threads, rank.properties.lsa_size) as usize;
+        let mailboxes = (mailbox_threads > 0).then(|| self.alloc(mailbox_bytes)).transpose()?;
         let handle = bytemuck::must_cast(abi::DevComm {
+            // All windows of a communicator have one stride.
+            mailbox_base: mailboxes.as_ref().map_or(0, SymBuffer::flat_base),
             resources: resources.window,
             barrier_offset: resources.barrier_offset,
             multicast_base: resources.multicast_base,
@@ -99,9 +121,11 @@ impl Communicator {
             rank: rank.properties.rank,
             size: rank.properties.size,
             barriers,
+            mailbox_threads,
+            small_grid: rank.as_gpu().map_or(0, |gpu| gpu.overlap().small_grid),
             reserved: 0,
         });
-        Ok(DeviceCommunicator { handle, resources, rank: rank.clone() })
+        Ok(DeviceCommunicator { handle, resources, mailboxes, rank: rank.clone() })
     }
 }
 

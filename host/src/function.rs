@@ -161,8 +161,11 @@ impl<A: Args> Function<A> {
     unsafe fn enqueue(&self, stream: &CudaStream, dev_comm: &DeviceCommunicator, grid: Grid, args: A) -> Result<()> {
         let entry =
             self.entry.as_ref().ok_or_else(|| Error::Unsupported("the kernel is not loaded on a GPU".to_owned()))?;
+        let may_start_early = self.rank.gpu("a CUDA stream")?.overlap().admit(grid.totals()?.0);
         // SAFETY: `kernel!` gave the entry these parameters; the caller keeps the rest of the contract.
-        args.with_addresses(&dev_comm.handle(), |addresses| unsafe { entry.launch(stream, grid, addresses) })
+        args.with_addresses(&dev_comm.handle(), |addresses| unsafe {
+            entry.launch(stream, grid, may_start_early, addresses)
+        })
     }
 }
 

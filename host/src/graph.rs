@@ -48,7 +48,11 @@ impl Graph {
     pub unsafe fn launch(&mut self) -> Result<()> {
         self.rank.check_health()?;
         match &self.recording {
-            Recording::Gpu(graph) => graph.launch(&self.rank.gpu("a CUDA graph")?.stream()),
+            Recording::Gpu(graph) => {
+                let gpu = self.rank.gpu("a CUDA graph")?;
+                gpu.overlap().admit_graph();
+                graph.launch(&gpu.stream())
+            }
             Recording::Cpu(jobs) => jobs.iter().try_for_each(cpu::Job::replay),
         }
     }

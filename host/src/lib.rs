@@ -43,7 +43,7 @@ mod rank;
 mod rendezvous;
 mod world;
 
-pub use all_reduce::{Algorithm, AllReduce, AllReduceOptions, ReduceOp};
+pub use all_reduce::{Algorithm, AllReduce, AllReduceOptions, Plan, ReduceOp};
 pub use buffer::{SymBuffer, SymView, SymViewMut};
 pub use communicator::{Backend, Communicator, Properties};
 pub use cpu::Traffic;

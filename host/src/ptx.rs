@@ -33,7 +33,7 @@ impl Ptx {
     /// The PTX text for `arch`.
     pub fn text(self, arch: &str) -> Option<String> {
         let (_, packed) = self.only(arch)?.0[0];
-        String::from_utf8(lz4_flex::decompress_size_prepended(packed).ok()?).ok()
+        String::from_utf8(zstd::decode_all(packed).ok()?).ok()
     }
 
     /// The part for `arch` alone, to test older code on a newer GPU.
@@ -83,6 +83,12 @@ impl Ptx {
     }
 }
 
+/// Whether a module uses its fault sink, or has any other variable in global memory.
+pub(crate) fn uses_variables(module: &str) -> bool {
+    let is_variable = |line: &&str| line.starts_with('.') && line.contains(".global ");
+    module.lines().filter(is_variable).count() > 1 || module.matches("symfuse_fault_sink").count() > 1
+}
+
 fn with_bound(kernel: &str, bound: Option<u32>) -> String {
     let old = kernel.lines().find(|line| line.starts_with(".maxntid "));
     old.zip(bound)
@@ -99,7 +105,7 @@ impl std::fmt::Debug for Ptx {
 mod tests {
     use super::*;
 
-    const SUM: &str = "symfuse_all_reduce_sum_f32";
+    const SUM: &str = "symfuse_all_reduce_pull_sum_f32";
 
     #[test]
     fn the_newest_runnable_architecture_is_chosen() {
@@ -119,8 +125,19 @@ mod tests {
     }
 
     #[test]
+    fn a_fault_sink_in_use_and_a_static_are_variables() {
+        let module = READY_MADE_PTX.extract((9, 0), SUM, None).unwrap();
+        assert_eq!(uses_variables(&module), cfg!(feature = "checks"));
+        assert!(uses_variables(&(module + "\n.global .align 4 .b8 COUNTER[4];")));
+        assert!(uses_variables(&READY_MADE_PTX.extract((9, 0), "symfuse_all_reduce_multimem_sum_f16", None).unwrap()));
+    }
+
+    #[test]
     fn a_kernel_that_the_architecture_lacks_is_named() {
-        let error = READY_MADE_PTX.extract((9, 0), "symfuse_all_reduce_multimem_e4m3", None).unwrap_err();
-        assert!(error.to_string().contains("sm_90 PTX has no kernel `symfuse_all_reduce_multimem_e4m3`"), "{error}");
+        let error = READY_MADE_PTX.extract((9, 0), "symfuse_all_reduce_multimem_sum_e4m3", None).unwrap_err();
+        assert!(
+            error.to_string().contains("sm_90 PTX has no kernel `symfuse_all_reduce_multimem_sum_e4m3`"),
+            "{error}"
+        );
     }
 }

@@ -41,6 +41,19 @@ impl Window {
     pub fn base_of(&self, lsa_rank: u32) -> u64 {
         self.flat_base.wrapping_add(u64::from(lsa_rank.wrapping_mul(self.stride_4g)) << 32)
     }
+
+    /// An address in LSA rank 0's memory, moved to `lsa_rank`'s.
+    #[inline(always)]
+    pub fn on_rank(&self, address: u64, lsa_rank: u32) -> u64 {
+        strides_on(address, lsa_rank, self.stride_4g)
+    }
+}
+
+/// Ranks differ in the high half of an address alone, so this is one 32-bit multiply-add.
+#[inline(always)]
+pub(crate) fn strides_on(address: u64, strides: u32, stride_4g: u32) -> u64 {
+    let high = ((address >> 32) as u32).wrapping_add(strides.wrapping_mul(stride_4g));
+    u64::from(high) << 32 | address & 0xffff_ffff
 }
 
 /// What kernels need of `ncclDevComm`, in a layout that does not change with NCCL's version.
@@ -56,10 +69,51 @@ pub struct DevComm {
     /// The address of this rank's [`FaultSink`].
     pub fault_sink: u64,
     pub timeout_ns: u64,
+    /// Where LSA rank 0's mailboxes are mapped. The other ranks' are as far apart as in `resources`.
+    pub mailbox_base: u64,
     pub rank: u32,
     pub size: u32,
     pub barriers: u32,
+    /// How many threads of a group a mailbox has room for: whole warps, or none.
+    pub mailbox_threads: u32,
+    /// A grid of up to this many blocks leaves room on the GPU for the next kernel to start early.
+    pub small_grid: u32,
     pub reserved: u32,
+}
+
+impl DevComm {
+    /// The world rank of an LSA rank.
+    #[inline(always)]
+    pub fn world_rank_of(&self, lsa_rank: u32) -> u32 {
+        self.rank.wrapping_sub(self.resources.lsa_rank).wrapping_add(lsa_rank)
+    }
+
+    /// The address of a mailbox on LSA rank 0. Its first word is its saved round.
+    #[inline(always)]
+    pub fn mailbox(&self, index: u32, lsa_size: u32) -> u64 {
+        self.mailbox_base + u64::from(index) * u64::from(mailbox_bytes(self.mailbox_threads, lsa_size))
+    }
+}
+
+/// A row has one packet for each thread of a warp.
+pub const MAILBOX_ROW_LANES: u32 = 32;
+/// Eight bytes of data, and the stamp twice.
+pub const PACKET_BYTES: u32 = 16;
+/// The bytes in a row.
+pub const MAILBOX_ROW_BYTES: u32 = MAILBOX_ROW_LANES * PACKET_BYTES;
+/// After this many rounds the packets' stamps repeat. It is small so that every long test gets there.
+pub const MAILBOX_STAMPS: u32 = 1 << 12;
+
+/// Two shots, each with a packet from each rank for each thread.
+#[inline(always)]
+pub const fn mailbox_half_bytes(threads: u32, lsa_size: u32) -> u32 {
+    2 * PACKET_BYTES * lsa_size * threads
+}
+
+/// The memory that one mailbox takes on each rank: a row for the saved round, and two halves.
+#[inline(always)]
+pub const fn mailbox_bytes(threads: u32, lsa_size: u32) -> u32 {
+    MAILBOX_ROW_BYTES + 2 * mailbox_half_bytes(threads, lsa_size)
 }
 
 /// How many 32-bit words of state NCCL's LSA barriers take on each rank.

@@ -1,27 +1,24 @@
 //! Whole all-reduce kernel bodies, made of the building blocks.
 //!
-//! Each block of each rank reduces one share of the buffer and stores it to every rank, between
-//! two barriers. Per rank, `(n - 1) / n` of the buffer crosses the links in each direction.
-//!
 //! The ranks are those of the LSA team, so across nodes the result is the node's.
 //!
 //! # The contract of an all-reduce
 //!
 //! - Every thread of every rank makes the call, with the same windows, offsets, count and grid.
 //! - The group is [`Block::this`], with any unroll.
-//! - There is a barrier for each block, and all blocks of all ranks can run at the same time.
+//! - There is a barrier or a mailbox for each block, and all blocks of all ranks can run at the same time.
 //! - `send` and `recv` are valid for `count` elements, and are the same range or disjoint.
-//! - Earlier kernels, not this one, wrote `send`.
+//! - The kernel has not touched global memory yet: each body calls [`await_earlier_kernels`].
 
-use core::ops::Range;
+use crate::arch::thread;
+use crate::reduce_copy::{Turn, reduce_copy};
+use crate::{Block, Coop, DevComm, Element, LsaBarrier, Mailbox, Op, Shots, SymPtr, Timeout, await_earlier_kernels};
 
-use crate::{Block, Coop, DevComm, Element, LsaBarrier, Op, SymPtr, Timeout, lsa_reduce_lsa_copy};
+/// The parts of a push start at multiples of this, so that a warp's access is whole cache lines.
+const PART_ALIGNMENT: u64 = 256;
 
-/// Shares start at multiples of this, so that a warp's access is whole cache lines and only the
-/// first and the last share have edges.
-const SHARE_ALIGNMENT: u64 = 512;
-
-/// Folds all ranks' `send` with `op`, in rank order, into all ranks' `recv`.
+/// Folds all ranks' `send` with `op`, in rank order, into all ranks' `recv`, through the blocks'
+/// [`Mailbox`]es. It is the quickest way for small messages, and needs no window.
 ///
 /// # Errors
 ///
@@ -31,7 +28,38 @@ const SHARE_ALIGNMENT: u64 = 512;
 ///
 /// The [contract of an all-reduce](self#the-contract-of-an-all-reduce).
 #[inline(always)]
-pub unsafe fn lsa<T: Element>(
+pub unsafe fn push<T: Element>(
+    block: impl Coop,
+    comm: &DevComm,
+    shots: Shots,
+    send: *const T,
+    recv: *mut T,
+    op: impl Op<T>,
+    count: u64,
+) -> Result<(), Timeout> {
+    let (index, unit) = (Block::this().index(), PART_ALIGNMENT / T::BYTES);
+    let part = count.div_ceil((unit * u64::from(Block::this().count())).max(1)) * unit;
+    let [start, end] = [index, index + 1].map(|parts| count.min(u64::from(parts) * part));
+    // SAFETY: the blocks' parts are disjoint, and the same on all ranks.
+    unsafe {
+        let mut mailbox = Mailbox::open(block, comm, index).awaiting_earlier_kernels();
+        mailbox.all_reduce(shots, send.add(start as usize), recv.add(start as usize), op, end - start)
+    }
+}
+
+/// Gives the bits of [`push`] with the least traffic: between two barriers, each block of each rank
+/// loads its share from all ranks and stores the result to them. Of `S` bytes and `n` ranks, each
+/// rank loads `(n - 1)S / n` from its peers and stores as many.
+///
+/// # Errors
+///
+/// [`Timeout`] if a rank is missing.
+///
+/// # Safety
+///
+/// The [contract of an all-reduce](self#the-contract-of-an-all-reduce).
+#[inline(always)]
+pub unsafe fn pull<T: Element>(
     block: impl Coop,
     comm: &DevComm,
     send: SymPtr<T>,
@@ -39,19 +67,21 @@ pub unsafe fn lsa<T: Element>(
     op: impl Op<T>,
     count: u64,
 ) -> Result<(), Timeout> {
-    // SAFETY: the shares are disjoint, and the barriers keep every rank's other work away from them.
+    // SAFETY: the same contract.
     unsafe {
-        let mut barrier = LsaBarrier::open(block, comm, Block::this().index());
-        barrier.arrive_relaxed();
-        let Range { start, end } = own_share(comm, recv, count);
-        barrier.wait()?;
-        lsa_reduce_lsa_copy(block, send.add(start).over(comm), recv.add(start).over(comm), op, end - start);
-        barrier.sync()
+        await_earlier_kernels(comm);
+        let barrier = LsaBarrier::open(block, comm, Block::this().index());
+        between_barriers(
+            barrier,
+            comm,
+            #[inline(always)]
+            |turn| reduce_copy(block, turn, send.over(comm), recv.over(comm), op, count),
+        )
     }
 }
 
 /// Has the switch sum all ranks' `send` into all ranks' `recv`. Its order of addition is not
-/// stated, so the bits may differ from [`lsa`]'s. It needs sm_90 or later.
+/// stated, so the bits may differ from [`pull`]'s. It needs sm_90 or later.
 ///
 /// # Errors
 ///
@@ -70,30 +100,32 @@ pub unsafe fn multimem<T: crate::MultimemSum>(
     count: u64,
 ) -> Result<(), Timeout> {
     let group = crate::MultimemHandle::from_raw(comm.0.multicast_base, comm.lsa_team());
-    // SAFETY: the shares are disjoint, and the barriers keep every rank's other work away from them.
+    let (send, recv) = (send.multimem(group), recv.multimem(group));
+    // SAFETY: the same contract.
     unsafe {
-        let mut barrier = LsaBarrier::open_multimem(block, comm, Block::this().index());
-        barrier.arrive_relaxed();
-        let Range { start, end } = own_share(comm, recv, count);
-        barrier.wait()?;
-        crate::multimem_reduce_sum_copy(
-            block,
-            send.add(start).multimem(group),
-            recv.add(start).multimem(group),
-            end - start,
-        );
-        barrier.sync()
+        await_earlier_kernels(comm);
+        let barrier = LsaBarrier::open_multimem(block, comm, Block::this().index());
+        between_barriers(
+            barrier,
+            comm,
+            #[inline(always)]
+            |turn| reduce_copy(block, turn, send, recv, crate::Sum, count),
+        )
     }
 }
 
-/// The elements that this block of this rank reduces. They may be none.
+/// Gives `work` this block's turn among all blocks of all ranks, while no rank's other kernels run.
 #[inline(always)]
-fn own_share<T: Element>(comm: &DevComm, recv: SymPtr<T>, count: u64) -> Range<u64> {
+fn between_barriers(
+    mut barrier: LsaBarrier<impl Coop>,
+    comm: &DevComm,
+    work: impl FnOnce(Turn),
+) -> Result<(), Timeout> {
     let (block, team) = (Block::this(), comm.lsa_team());
-    let unit = SHARE_ALIGNMENT / T::BYTES;
-    let lead = recv.byte_offset() % SHARE_ALIGNMENT / T::BYTES;
-    let length = (lead + count).div_ceil(unit).div_ceil(u64::from(block.count() * team.size())) * unit;
-    let boundary = |share: u32| (u64::from(share) * length).saturating_sub(lead).min(count);
-    let share = block.index() * team.size() + team.rank();
-    boundary(share)..boundary(share + 1)
+    barrier.arrive_relaxed();
+    barrier.wait()?;
+    // The peers' blocks have their places on the GPU now, however large the grid.
+    thread::let_next_kernel_start();
+    work(Turn { index: block.index() * team.size() + team.rank(), of: block.count() * team.size() });
+    barrier.sync()
 }

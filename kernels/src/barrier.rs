@@ -10,32 +10,12 @@
 //! | `2N + k` | the multimem arrivals | every rank, through the switch |
 //! | `3N + kn + j` | the last epoch that rank `j` arrived at | rank `j` |
 
-use core::fmt;
-
 #[cfg(not(symfuse_lacks = "multimem"))]
 use crate::arch::switch;
 use crate::arch::{memory, thread};
 use crate::fault::{self, FaultKind};
-use crate::{Coop, DevComm, Team, abi, checks};
-
-/// The clock and the fault flag cost more than a poll, so they are read only this often.
-const POLLS_PER_LOOK: u32 = if cfg!(target_arch = "nvptx64") { 256 } else { 8 };
-
-/// A peer did not arrive in time, or this rank has failed in another way.
-///
-/// The host has been told the cause. The kernel should end without touching peers' memory. A late
-/// peer may still write to this rank's windows, until its own kernel ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Timeout;
-
-impl fmt::Display for Timeout {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the barrier gave up waiting")
-    }
-}
-
-impl core::error::Error for Timeout {}
+use crate::patience::Patience;
+use crate::{Coop, DevComm, Team, Timeout, abi, checks};
 
 /// An open barrier. Dropping it saves its epoch for the next kernel.
 ///
@@ -168,10 +148,11 @@ impl<C: Coop> LsaBarrier<C> {
         }
         // Work that a fault cut short must not look finished to the peers. The load overlaps the fence.
         // SAFETY: `comm` is live.
-        self.failed = (RELEASE || checks::ENABLED) && unsafe { fault::has_failed(self.comm.fault_sink) };
+        let failures = if RELEASE || checks::ENABLED { unsafe { fault::failures(self.comm.fault_sink) } } else { 0 };
         if RELEASE {
             memory::release_fence();
         }
+        self.failed = thread::pinned_32(failures) != 0;
         if self.failed {
             return;
         }
@@ -200,9 +181,10 @@ impl<C: Coop> LsaBarrier<C> {
             let missing = |seen: u32| (FaultKind::MultimemTimeout, target.wrapping_sub(seen));
             self.coop.thread_rank() != 0 || self.poll::<ACQUIRE>(counter, target, missing)
         } else {
-            let lsa_to_world = self.comm.rank.wrapping_sub(own);
             self.all_own_peers(|peer| {
-                self.poll::<ACQUIRE>(self.inbox(own, peer), target, |_| (FaultKind::Timeout, peer + lsa_to_world))
+                self.poll::<ACQUIRE>(self.inbox(own, peer), target, |_| {
+                    (FaultKind::Timeout, self.comm.world_rank_of(peer))
+                })
             })
         };
         // SAFETY: the whole group is here, by the contract of `open`.
@@ -242,7 +224,7 @@ impl<C: Coop> LsaBarrier<C> {
     /// Polls until `word` reaches `target`, or reports whom `blame` finds missing.
     #[inline(always)]
     fn poll<const ACQUIRE: bool>(&self, word: u64, target: u32, blame: impl Fn(u32) -> (FaultKind, u32)) -> bool {
-        let (mut polls, mut deadline) = (0u32, None);
+        let mut patience = Patience::default();
         loop {
             thread::keep_rolled();
             // SAFETY: the word is in this rank's resource window.
@@ -251,20 +233,14 @@ impl<C: Coop> LsaBarrier<C> {
             if seen.wrapping_sub(target) as i32 >= 0 {
                 return true;
             }
-            polls = polls.wrapping_add(1);
-            if polls.is_multiple_of(POLLS_PER_LOOK) {
-                let now = thread::now_ns();
-                let late = now >= *deadline.get_or_insert(now.saturating_add(self.comm.timeout_ns));
-                // SAFETY: `comm` is live. Only a rank's first fault is recorded.
-                unsafe {
-                    if late || fault::has_failed(self.comm.fault_sink) {
-                        let (kind, who) = blame(seen);
-                        fault::raise_to(self.comm.fault_sink, kind, [who.into(), self.index.into()]);
-                        return false;
-                    }
+            // SAFETY: `comm` is live. Only a rank's first fault is recorded.
+            unsafe {
+                if patience.runs_out(&self.comm) {
+                    let (kind, who) = blame(seen);
+                    fault::raise_to(self.comm.fault_sink, kind, [who.into(), self.index.into()]);
+                    return false;
                 }
             }
-            thread::relax();
         }
     }
 

@@ -1,6 +1,6 @@
 //! NCCL's fifteen names. They differ in the operands they accept, and share one loop.
 
-use crate::reduce_copy::reduce_copy;
+use crate::reduce_copy::{Turn, reduce_copy};
 use crate::{Coop, Count, Destination, Element, Multimem, MultimemCopy, MultimemSum, Op, Source, Sum};
 
 macro_rules! blocks {
@@ -23,7 +23,7 @@ macro_rules! blocks {
             count: impl Count,
         ) {
             // SAFETY: the same contract.
-            unsafe { reduce_copy::<T, _, _, _, _>(coop, source, destination, blocks!(@op $($op)?), count) }
+            unsafe { reduce_copy::<T, _, _, _, _>(coop, Turn::ALONE, source, destination, blocks!(@op $($op)?), count) }
         }
     )*};
     (@op) => { Sum };

@@ -1,11 +1,11 @@
 //! Checks of what the contract of the blocks leaves to the caller. The CPU back end always runs
 //! them; on the GPU they are compiled only with the `checks` feature.
 
-use crate::Team;
 use crate::element::Registers;
 use crate::fault::{self, FaultKind};
 use crate::operand::Operand;
 use crate::pointer::Pointer;
+use crate::{Count, Element, Team};
 
 pub const ENABLED: bool = cfg!(any(feature = "checks", not(target_arch = "nvptx64")));
 
@@ -29,9 +29,22 @@ pub fn team_is_reachable(team: Team, lsa_rank: u32, lsa_size: u32) -> bool {
     require(holds, FaultKind::BadTeam, [team.size(), lsa_size])
 }
 
-/// Whether a call may go ahead. Every thread of the group comes to the same answer.
+/// The bytes in `count` elements, if the call may go ahead. Every thread of the group comes to the same answer.
 #[inline(always)]
-pub fn call(sources: &impl Operand, destinations: &impl Operand, bytes: Option<u64>) -> bool {
+pub fn bytes_of_call<T: Element>(
+    sources: &impl Operand,
+    destinations: &impl Operand,
+    count: impl Count,
+) -> Option<u64> {
+    let count = count.widen();
+    if const { ENABLED } && !call(sources, destinations, count.and_then(|count| count.checked_mul(T::BYTES))) {
+        return None;
+    }
+    Some(count.unwrap_or(0) * T::BYTES)
+}
+
+#[inline(always)]
+fn call(sources: &impl Operand, destinations: &impl Operand, bytes: Option<u64>) -> bool {
     let counts = [sources.count(), destinations.count()];
     let length = bytes.unwrap_or(0);
     require(bytes.is_some(), FaultKind::BadCount, [0u32; 2])

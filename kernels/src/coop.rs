@@ -32,8 +32,8 @@ pub trait Coop: Group {
     /// Every thread of the group makes the call.
     unsafe fn sync_all(self, vote: bool) -> bool;
 
-    /// The same group with `PACKS` 16-byte loads in flight per thread, from 1 to 16, instead of 8.
-    /// More loads give more bandwidth and take more registers. Results do not depend on it.
+    /// The same group with up to `PACKS` 16-byte loads in flight per thread, instead of 16. Fewer
+    /// give less bandwidth and take fewer registers: with 8 a call fits in 64. Results do not depend on it.
     #[inline(always)]
     fn unroll<const PACKS: usize>(self) -> Unrolled<Self, PACKS> {
         const { assert!(PACKS >= 1 && PACKS <= 16, "the unroll counts 16-byte packs, from 1 to 16") };
@@ -43,7 +43,7 @@ pub trait Coop: Group {
 
 /// Seals [`Coop`].
 pub trait Group: Copy {
-    const UNROLL: usize = 8;
+    const UNROLL: usize = 16;
     /// How many of its threads access memory together.
     const LANES: u32 = WARP_THREADS;
 }

@@ -120,7 +120,7 @@ forms!(by pair: F8E5M2 => Unrounded, |pair| Unrounded(widen_e5m2(pair)), Unround
 /// An e5m2 value is the high byte of an f16.
 #[inline(always)]
 fn widen_e5m2(pair: u16) -> F16x2 {
-    F16x2(u32::from(pair & 0xff) << 8 | u32::from(pair >> 8) << 24)
+    F16x2(math::into_high_bytes(pair))
 }
 
 /// Two e5m2 values that are only compared. Narrowing must not saturate their infinities.

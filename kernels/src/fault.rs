@@ -40,8 +40,8 @@ macro_rules! fault_kinds {
 }
 
 fault_kinds! { |a, b|
-    /// A peer did not reach a barrier in time.
-    Timeout = 1: "rank {a} did not reach barrier {b} in time; check that every rank makes the same launches, or raise the timeout",
+    /// A peer did not reach a barrier, or send to a mailbox, in time.
+    Timeout = 1: "rank {a} did not reach barrier or mailbox {b} in time; check that every rank makes the same launches, or raise the timeout",
     /// Not all peers reached a multimem barrier in time. Its counter cannot tell which.
     MultimemTimeout = 2: "{a} of the ranks did not reach multimem barrier {b} in time; check that every rank makes the same launches, or raise the timeout",
     /// A barrier index is not below the number of barriers.
@@ -72,6 +72,10 @@ fault_kinds! { |a, b|
     SpanId = 15: "warp span id {a} is above {b}, the hardware's last",
     /// Device code panicked.
     Panic = 16: "the kernel panicked; run it on the CPU back end to see the message",
+    /// A [`Mailbox`](crate::Mailbox) was opened where there is none.
+    NoMailbox = 17: "the device communicator has no mailboxes; create it with `mailboxes(..)`",
+    /// A side of an exchange does not have one pointer for each rank.
+    PointerCount = 18: "an exchange got {a} pointers for {b} ranks; each side needs one per rank",
 }
 
 /// The first thing that went wrong in a rank's kernels. Its text names the cause and the mend.
@@ -120,5 +124,16 @@ pub unsafe fn raise_to(sink: u64, kind: FaultKind, [a, b]: [u64; 2]) {
 #[inline(always)]
 pub unsafe fn has_failed(sink: u64) -> bool {
     // SAFETY: the sink is live.
-    unsafe { memory::load_flag::<false>(sink + offset_of!(FaultSink, failed) as u64) != 0 }
+    unsafe { failures(sink) != 0 }
+}
+
+/// Not zero if the rank has failed.
+///
+/// # Safety
+///
+/// `sink` is the address of a live [`FaultSink`].
+#[inline(always)]
+pub unsafe fn failures(sink: u64) -> u32 {
+    // SAFETY: the sink is live.
+    unsafe { memory::load_flag::<false>(sink + offset_of!(FaultSink, failed) as u64) }
 }

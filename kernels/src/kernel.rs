@@ -14,15 +14,16 @@
 /// The [crate's front page](crate) has an example.
 #[macro_export]
 macro_rules! kernel {
-    ($(
+    (
+        @named $entry:expr,
         $(#[doc = $doc:expr])*
         $(#[max_threads($threads:expr)])?
         $visibility:vis unsafe fn $name:ident($comm:ident: $comm_type:ty $(, $parameter:ident: $type:ty)* $(,)?)
         $(-> $result:ty)? $body:block
-    )*) => {$(
+    ) => {
         #[cfg(target_arch = "nvptx64")]
         const _: () = {
-            #[unsafe(no_mangle)]
+            #[unsafe(export_name = $entry)]
             unsafe extern "ptx-kernel" fn $name($comm: $comm_type $(, $parameter: $type)*) {
                 #[inline(always)]
                 unsafe fn symfuse_kernel_body($comm: $comm_type $(, $parameter: $type)*) $(-> $result)? $body
@@ -39,11 +40,21 @@ macro_rules! kernel {
         $visibility const $name: $crate::Kernel<($($type,)*)> = {
             unsafe fn symfuse_kernel_body($comm: $comm_type $(, $parameter: $type)*) $(-> $result)? $body
 
-            $crate::Kernel::declare(stringify!($name), &[$($threads)?], |$comm, ($($parameter,)*)| {
+            $crate::Kernel::declare($entry, &[$($threads)?], |$comm, ($($parameter,)*)| {
                 // SAFETY: whoever launches the kernel keeps its contract.
                 $crate::abi::KernelResult::end(unsafe { symfuse_kernel_body($comm $(, $parameter)*) });
             })
         };
+    };
+    ($(
+        $(#[$($attribute:tt)*])*
+        $visibility:vis unsafe fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block
+    )*) => {$(
+        $crate::kernel! {
+            @named stringify!($name),
+            $(#[$($attribute)*])*
+            $visibility unsafe fn $name($($parameters)*) $(-> $result)? $body
+        }
     )*};
 }
 

@@ -57,10 +57,13 @@ pub mod entries;
 mod fault;
 mod kernel;
 mod lanes;
+mod mailbox;
 mod multimem;
 mod op;
 mod operand;
+mod overlap;
 mod pack;
+mod patience;
 mod pointer;
 mod reduce_copy;
 mod team;
@@ -69,7 +72,7 @@ mod window;
 #[cfg(not(target_arch = "nvptx64"))]
 #[doc(hidden)]
 pub use arch::cpu::simulator;
-pub use barrier::{LsaBarrier, Timeout};
+pub use barrier::LsaBarrier;
 pub use blocks::*;
 pub use bytemuck;
 pub use comm::DevComm;
@@ -81,8 +84,13 @@ pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 #[cfg(not(target_arch = "nvptx64"))]
 pub use kernel::Kernel;
+pub use mailbox::{Mailbox, Shots};
 pub use multimem::{MulticastPtr, Multimem, MultimemCopy, MultimemHandle, MultimemSum};
 pub use op::{Max, Min, Op, Product, Sum, SumInF32};
 pub use operand::{Destination, FromFn, Source, Strided, from_fn, strided, strided_bytes};
+pub use overlap::await_earlier_kernels;
+pub use patience::Timeout;
+#[cfg(not(symfuse_lacks = "bulk_copy"))]
+pub use reduce_copy::lsa_bulk_copy;
 pub use team::Team;
 pub use window::{Peers, SymPtr, Window};

@@ -89,6 +89,11 @@ impl<T: Element> Pointer for MulticastPtr<T> {
     }
 
     #[inline(always)]
+    fn pinned_at(self, offset: u64) -> Self {
+        Self { address: thread::pinned(self.address.wrapping_add(offset)), ..self }
+    }
+
+    #[inline(always)]
     fn identity(self) -> u64 {
         if self.knows_window() { self.place.local() as u64 } else { self.address }
     }

@@ -6,7 +6,7 @@
 use core::marker::PhantomData;
 
 use crate::Element;
-use crate::arch::memory;
+use crate::arch::{memory, thread};
 use crate::element::Registers;
 use crate::pack::Pack;
 
@@ -14,6 +14,9 @@ pub trait Pointer: Copy {
     type Element: Element;
 
     fn address(self) -> u64;
+
+    /// The same pointer for loads, `offset` further on. The sum is made here, once for all its uses.
+    fn pinned_at(self, offset: u64) -> Self;
 
     /// An address that equals another pointer's if both are the same memory on this rank.
     #[inline(always)]
@@ -106,23 +109,25 @@ impl<T> GlobalPtr<T> {
 }
 
 macro_rules! pointers {
-    ($($type:ty: |$pointer:ident| $address:expr;)*) => {$(
+    ($($type:ty: |$pointer:ident| $address:expr, $from_address:expr;)*) => {$(
         impl<T: Element> Pointer for $type {
             type Element = T;
 
             #[inline(always)]
             fn address(self) -> u64 {
                 let $pointer = self;
-                $address
-            }
+                $address }
+
+ #[inline(always)]
+ fn pinned_at(self, offset: u64) -> Self { $from_address(thread::pinned(self.address().wrapping_add(offset))) }
         }
     )*};
 }
 
 pointers! {
-    *const T: |pointer| pointer as u64;
-    *mut T: |pointer| pointer as u64;
-    GlobalPtr<T>: |pointer| pointer.0;
+    *const T: |pointer| pointer as u64, |address| address as Self;
+    *mut T: |pointer| pointer as u64, |address| address as Self;
+    GlobalPtr<T>: |pointer| pointer.0, Self::new;
 }
 
 impl<T: Element> Ordinary for *const T {}

@@ -162,11 +162,9 @@ impl<T: Element> Operand for Peers<T> {
 
     #[inline(always)]
     fn get(&self, member: u32) -> GlobalPtr<T> {
-        // Ranks differ in the high half of the address alone, so this is one 32-bit multiply-add.
         let first = self.place.peer(self.team, 0) as u64;
         let step = (self.team.stride() as u32).wrapping_mul(self.place.window.stride_4g);
-        let high = ((first >> 32) as u32).wrapping_add(member.wrapping_mul(step));
-        GlobalPtr::new(u64::from(high) << 32 | first & 0xffff_ffff)
+        GlobalPtr::new(abi::strides_on(first, member, step))
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ use symfuse_builder::{Arch, Error, PtxBuilder};
 fn main() -> Result<(), Error> {
     let with =
         |features: &[&str]| features.iter().fold(PtxBuilder::new("../device"), |builder, &name| builder.feature(name));
+    PtxBuilder::new("../../benches/device").build("benchmarks")?;
     with(&["lsa"]).build("lsa")?;
     with(&["multimem"]).archs([Arch::Sm90, Arch::Sm100f]).build("multimem")?;
     with(&["multimem", "misuse", "emulated-switch"]).build("emulated")?;

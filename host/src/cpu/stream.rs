@@ -12,14 +12,17 @@ use super::memory::{Memory, STRIDE};
 use crate::rendezvous::lock;
 use crate::{Error, Grid, Result};
 
-/// Bytes that a rank has moved across what would be links between GPUs, barrier flags included.
+/// What a rank has moved across what would be links between GPUs, barrier flags included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// Loaded from other ranks.
+    /// Bytes loaded from other ranks.
     pub loaded: u64,
-    /// Stored to other ranks.
+    /// Bytes stored to other ranks.
     pub stored: u64,
+    /// How many one-way trips over a link its kernels waited for, one after another. A wait for a
+    /// peer's store is one; loading from a peer, or a fence after storing to one, is two.
+    pub trips: u64,
 }
 
 pub type Body = Arc<dyn Fn() + Send + Sync>;
@@ -105,6 +108,7 @@ impl Stream {
             let mut traffic = lock(&status.traffic);
             traffic.loaded += launch.traffic.loaded.get();
             traffic.stored += launch.traffic.stored.get();
+            traffic.trips += launch.traffic.trips.get();
         }))
     }
 

@@ -1,9 +1,9 @@
 //! A kernel compiled for one rank's GPU.
 
 use std::ffi::{CStr, CString, c_void};
-use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUfunction_attribute, CUjit_option};
 use cudarc::driver::{CudaContext, CudaStream, result};
@@ -13,7 +13,7 @@ use super::member::Member;
 use crate::rendezvous::lock;
 use crate::{Error, Grid, Result};
 
-/// Each rank has a module of its own, because the module's fault sink is the rank's.
+/// The module's fault sink is that of the rank that loaded it.
 pub(crate) struct Entry {
     module: sys::CUmodule,
     function: sys::CUfunction,
@@ -21,6 +21,7 @@ pub(crate) struct Entry {
     multiprocessors: u32,
     pub ranks_on_device: u32,
     pub max_threads: u32,
+    awaits_earlier_kernels: bool,
     /// The last block size asked about in the high half, and the answer in the low half.
     last_residency: AtomicU64,
 }
@@ -37,6 +38,7 @@ impl Entry {
         };
         member.context.bind_to_thread()?;
         let mut entry = Self {
+            awaits_earlier_kernels: ptx.contains("griddepcontrol.wait"),
             module: compile(&c_string(ptx)?, name)?,
             function: ptr::null_mut(),
             context: member.context.clone(),
@@ -76,35 +78,46 @@ impl Entry {
     /// # Safety
     ///
     /// `arguments` point to values of the kernel's parameter types, and its contract holds.
-    pub unsafe fn launch(&self, stream: &CudaStream, grid: Grid, arguments: &mut [*mut c_void]) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        stream: &CudaStream,
+        grid: Grid,
+        may_start_early: bool,
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
         self.context.bind_to_thread()?;
+        // SAFETY: zero is a valid attribute.
+        let mut early_start: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
+        early_start.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        early_start.value.programmaticStreamSerializationAllowed = 1;
+        let Grid { blocks, threads, .. } = grid;
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks[0],
+            gridDimY: blocks[1],
+            gridDimZ: blocks[2],
+            blockDimX: threads[0],
+            blockDimY: threads[1],
+            blockDimZ: threads[2],
+            sharedMemBytes: 0,
+            hStream: stream.cu_stream(),
+            attrs: &raw mut early_start,
+            numAttrs: (may_start_early && self.awaits_earlier_kernels).into(),
+        };
         // SAFETY: the same contract.
-        Ok(unsafe {
-            result::launch_kernel(
-                self.function,
-                grid.blocks.into(),
-                grid.threads.into(),
-                0,
-                stream.cu_stream(),
-                arguments,
-            )
-        }?)
+        Ok(unsafe { sys::cuLaunchKernelEx(&raw const config, self.function, arguments.as_mut_ptr(), ptr::null_mut()) }
+            .result()?)
     }
 }
 
 impl Drop for Entry {
     fn drop(&mut self) {
         let _ = self.context.bind_to_thread();
-        // SAFETY: the member keeps its entries until its kernels have ended.
+        // SAFETY: the clique keeps its entries until its kernels have ended.
         let _ = unsafe { result::module::unload(self.module) };
     }
 }
 
 fn compile(ptx: &CStr, name: &str) -> Result<sys::CUmodule> {
-    // One rank at a time, so that the others find the first one's result in the driver's cache.
-    static COMPILER: Mutex<()> = Mutex::new(());
-    let _turn = lock(&COMPILER);
-
     let (mut module, mut log) = (ptr::null_mut(), [0u8; 4096]);
     let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];

@@ -11,6 +11,7 @@ use symfuse_kernels::abi::{FaultRecord, FaultSink};
 
 use super::GpuInfo;
 use super::entry::Entry;
+use super::overlap::Overlap;
 use crate::nccl::{Comm, Nccl, RawDevComm};
 use crate::rendezvous::lock;
 use crate::world::on_threads;
@@ -23,14 +24,23 @@ pub(super) enum Resource {
     DevComm(Box<RawDevComm>),
 }
 
-/// The PTX's identity, the entry's name and the launch bound.
-type EntryKey = ((usize, usize), &'static str, Option<u32>);
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct EntryKey {
+    pub ptx: (usize, usize),
+    pub name: &'static str,
+    pub bound: Option<u32>,
+    pub device: usize,
+    /// The member, if the module has variables. Otherwise the ranks of a GPU use one copy, as
+    /// several would push each other out of the instruction caches.
+    pub owner: Option<usize>,
+}
 
 pub(super) struct Member {
     pub nccl: &'static Nccl,
     pub context: Arc<CudaContext>,
     pub info: GpuInfo,
     pub ranks_on_device: u32,
+    pub overlap: Overlap,
     pub stream: Mutex<Arc<CudaStream>>,
     comm: Mutex<Result<Comm>>,
     /// Why the communicator had to be aborted, which also unmapped its windows.
@@ -39,7 +49,7 @@ pub(super) struct Member {
     pub has_run_nccl: AtomicBool,
     timeout: Duration,
     pub sink: Sink,
-    pub entries: Mutex<HashMap<EntryKey, Arc<Entry>>>,
+
     /// Dropped by their owners, in the order in which they must be released.
     retired: Mutex<Vec<Resource>>,
 }
@@ -54,13 +64,14 @@ impl Member {
         let stream = context.new_stream()?;
         Ok(Self {
             nccl: comm.nccl,
+            overlap: Overlap::new(info.multiprocessors, ranks_on_device)?,
             sink: Sink::new(&stream)?,
             stream: Mutex::new(stream),
             comm: Mutex::new(Ok(comm)),
             aborted: OnceLock::new(),
             has_run_nccl: AtomicBool::new(false),
             timeout,
-            entries: Mutex::default(),
+
             retired: Mutex::default(),
             context,
             info,
@@ -134,7 +145,14 @@ impl Member {
 pub(super) struct Clique {
     pub members: Vec<Member>,
     /// Whether there are no ranks in other processes, which might never come.
-    pub complete: bool,
+    complete: bool,
+    pub entries: Mutex<HashMap<EntryKey, Arc<Entry>>>,
+}
+
+impl Clique {
+    pub fn new(members: Vec<Member>, complete: bool) -> Self {
+        Self { members, complete, entries: Mutex::default() }
+    }
 }
 
 impl Drop for Clique {

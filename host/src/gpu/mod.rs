@@ -4,9 +4,10 @@ mod driver;
 mod entry;
 mod graph;
 mod member;
+mod overlap;
 mod window;
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -17,12 +18,14 @@ pub(crate) use driver::context_id;
 pub use driver::{GpuInfo, driver_version, gpus, prepare_shared_gpu};
 pub(crate) use entry::Entry;
 pub(crate) use graph::Graph;
-use member::{Clique, Member};
+use member::{Clique, EntryKey, Member};
+use overlap::Overlap;
 use symfuse_kernels::abi::FaultRecord;
 pub(crate) use window::Lease;
 
 use crate::error::require;
 use crate::nccl::{Comm, Nccl};
+use crate::ptx::uses_variables;
 use crate::rendezvous::{Words, lock};
 use crate::{Backend, Error, Options, Properties, Ptx, Result, UniqueId, Version};
 
@@ -50,7 +53,7 @@ impl Device {
             .zip(gpus)
             .zip(devices)
             .map(|((comm, gpu), device)| Member::new(comm, gpu, ranks_on(device), options.timeout));
-        let clique = Arc::new(Clique { members: members.collect::<Result<_>>()?, complete: true });
+        let clique = Arc::new(Clique::new(members.collect::<Result<_>>()?, true));
         Ok((0..devices.len()).map(|index| Self { clique: clique.clone(), index }).collect())
     }
 
@@ -63,7 +66,7 @@ impl Device {
             let bound = gpu.0.bind_to_thread().map_err(Error::from);
             let comm = bound.and_then(|()| Comm::init_rank(nccl, id, rank as c_int, size as c_int));
             let member = comm.and_then(|comm| Member::new(comm, gpu, 1, timeout));
-            sender.send(member.map(|member| Clique { members: vec![member], complete: false })).is_ok()
+            sender.send(member.map(|member| Clique::new(vec![member], false))).is_ok()
         });
         let late = Error::RanksLate { call: "join", waited: timeout };
         Ok(Self { clique: Arc::new(joined.recv_timeout(timeout).map_err(|_| late)??), index: 0 })
@@ -99,6 +102,14 @@ impl Device {
     pub fn fault_record(&self) -> Result<FaultRecord> {
         let member = self.member();
         member.aborted.get().map_or_else(|| Ok(member.sink.record()), |cause| Err(cause.clone()))
+    }
+
+    pub fn nccl_comm(&self) -> Result<*mut c_void> {
+        self.member().with_comm(|comm| Ok(comm.handle))
+    }
+
+    pub fn overlap(&self) -> &Overlap {
+        &self.member().overlap
     }
 
     pub fn release_retired(&self) {
@@ -157,13 +168,14 @@ impl Device {
 
     pub fn load(&self, ptx: Ptx, name: &'static str, bound: Option<u32>) -> Result<Arc<Entry>> {
         let member = self.member();
-        let key = (ptx.identity(), name, bound);
-        let mut entries = lock(&member.entries);
-        if let Some(entry) = entries.get(&key) {
+        let key = |owner| EntryKey { ptx: ptx.identity(), name, bound, device: member.context.ordinal(), owner };
+        let mut entries = lock(&self.clique.entries);
+        if let Some(entry) = entries.get(&key(None)).or(entries.get(&key(Some(self.index)))) {
             return Ok(entry.clone());
         }
-        let entry = Entry::load(member, ptx.extract(member.info.compute_capability, name, bound)?, name)?;
-        Ok(entries.entry(key).or_insert(Arc::new(entry)).clone())
+        let module = ptx.extract(member.info.compute_capability, name, bound)?;
+        let owner = uses_variables(&module).then_some(self.index);
+        Ok(entries.entry(key(owner)).or_insert(Arc::new(Entry::load(member, module, name)?)).clone())
     }
 
     /// # Safety

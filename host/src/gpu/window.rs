@@ -132,7 +132,7 @@ impl Device {
     }
 
     pub fn create_resources(&self, properties: &Properties, requirements: Requirements) -> Result<Resources> {
-        let Requirements { barriers, multimem, headers } = requirements;
+        let Requirements { barriers, multimem, headers, .. } = requirements;
         // Without any resource there would be no window to tell the ranks.
         let barriers = barriers.max(1);
         let raw = self.member().with_comm(|comm| comm.create_dev_comm(headers, barriers, multimem))?;

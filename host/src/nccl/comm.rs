@@ -13,7 +13,7 @@ use crate::Result;
 /// A communicator handle. Its owner ends it with [`destroy`](Self::destroy) or [`abort`](Self::abort).
 pub(crate) struct Comm {
     pub nccl: &'static Nccl,
-    handle: sys::Comm,
+    pub handle: sys::Comm,
 }
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time; the owner keeps it in a mutex.

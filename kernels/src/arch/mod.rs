@@ -14,6 +14,8 @@ use cpu as back_end;
 #[cfg(target_arch = "nvptx64")]
 use ptx as back_end;
 
+#[cfg(not(symfuse_lacks = "bulk_copy"))]
+pub use back_end::bulk;
 pub use back_end::{math, memory, thread};
 
 use crate::pack::Pack;
@@ -31,6 +33,12 @@ pub mod int16x2;
 #[cfg_attr(any(not(target_arch = "nvptx64"), feature = "emulated-switch"), path = "portable/switch.rs")]
 #[cfg_attr(all(target_arch = "nvptx64", not(feature = "emulated-switch")), path = "ptx/switch.rs")]
 pub mod switch;
+
+/// The stages of a bulk copy. With their barriers they fit the 48 KiB that a kernel can declare.
+#[cfg(not(symfuse_lacks = "bulk_copy"))]
+pub const STAGES: u32 = 6;
+#[cfg(not(symfuse_lacks = "bulk_copy"))]
+pub const STAGE_BYTES: u32 = (8 << 10) - 128;
 
 /// A type that this architecture can store through the switch.
 pub trait SwitchStore {
@@ -75,8 +83,7 @@ macro_rules! unrolled {
 pub(crate) use unrolled;
 
 /// A closure can carry an attribute only where it is an argument.
-#[cfg(target_arch = "nvptx64")]
 #[inline(always)]
-pub fn inlined(body: impl FnMut(usize)) -> impl FnMut(usize) {
+pub fn inlined<F: FnMut(A) -> R, A, R>(body: F) -> F {
     body
 }

@@ -24,7 +24,7 @@ where
     ///
     /// # Safety
     ///
-    /// All operands are valid for `bytes`, and `body` comes from [`super::body_range`].
+    /// All operands are valid for `bytes`, and `body` comes from [`Call::cut`].
     #[inline(always)]
     pub(super) unsafe fn edges(&self, body: Range<u64>, bytes: u64) {
         // Positions count the edges' bytes as if there were no body, from the start of the grain

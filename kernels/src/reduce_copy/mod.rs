@@ -1,16 +1,21 @@
 //! The one loop behind every building block.
 //!
-//! A call is cut where the first destination is 16-byte aligned. The [body](body) between the cuts
+//! A call is cut where its pointers are aligned. The [body](body) between the cuts
 //! moves in packs; the few elements of the [edges](edges) go to the group's last threads, which a
 //! small call leaves idle.
 
+mod access;
 mod body;
+#[cfg(not(symfuse_lacks = "bulk_copy"))]
+mod bulk;
 mod edges;
 
 use core::marker::PhantomData;
 use core::ops::Range;
 
-use self::body::{Aligned, Skewed};
+use self::access::{Aligned, Interleaved};
+#[cfg(not(symfuse_lacks = "bulk_copy"))]
+pub use self::bulk::lsa_bulk_copy;
 use crate::arch::thread;
 use crate::fault::{self, FaultKind};
 use crate::op::Fold;
@@ -25,7 +30,29 @@ struct Call<T, C, S, D, O> {
     sources: S,
     destinations: D,
     op: O,
+    turn: Turn,
     element: PhantomData<T>,
+}
+
+/// A group's place among `of` groups of one size that share a call. They take the warps' tiles in
+/// turn, so together they sweep the memory in order, which suits it better than a range for each.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub index: u32,
+    pub of: u32,
+}
+
+impl Turn {
+    pub const ALONE: Self = Self { index: 0, of: 1 };
+}
+
+/// How a call's bytes are shared out.
+struct Cut {
+    bytes: u64,
+    /// What moves in packs.
+    body: Range<u64>,
+    /// Whether all pointers agree modulo 16.
+    aligned: bool,
 }
 
 /// Folds the sources in order, and stores the result to every destination.
@@ -34,7 +61,7 @@ struct Call<T, C, S, D, O> {
 ///
 /// The [contract of the building blocks](crate#the-contract-of-the-building-blocks).
 #[inline(always)]
-pub unsafe fn reduce_copy<T, C, S, D, O>(coop: C, sources: S, destinations: D, op: O, count: impl Count)
+pub unsafe fn reduce_copy<T, C, S, D, O>(coop: C, turn: Turn, sources: S, destinations: D, op: O, count: impl Count)
 where
     T: Element,
     C: Coop,
@@ -42,50 +69,34 @@ where
     D: Operand<Pointer: Store<Element = T>>,
     O: Fold<T>,
 {
-    let count = count.widen();
-    if const { checks::ENABLED } && !checks::call(&sources, &destinations, count.and_then(|n| n.checked_mul(T::BYTES)))
-    {
-        return;
-    }
-    let bytes = count.unwrap_or(0) * T::BYTES;
-    if const { D::Pointer::GRAIN > T::BYTES } && !can_store_edges(&destinations, bytes) {
-        return;
-    }
-
-    let anchor = destinations.get(0).address() as u32;
-    let differing =
-        (sources.get(0).address() as u32 ^ anchor) | sources.differing_bits() | destinations.differing_bits();
-    let aligned = u64::from(differing).is_multiple_of(PACK_BYTES);
-    let body = body_range(anchor, bytes, aligned);
-
-    let call = Call { coop, sources, destinations, op, element: PhantomData };
+    let call = Call::new(coop, turn, sources, destinations, op);
+    let Some(Cut { bytes, body, aligned }) = call.cut(count) else { return };
     // SAFETY: the edges and the body share out the caller's range, and the body is aligned as
     // each variant requires.
     unsafe {
-        call.edges(body.clone(), bytes);
+        if turn.index == turn.of - 1 {
+            call.edges(body.clone(), bytes);
+        }
         // The shape keeps all sources' loads in flight together, and fills up with more packs.
         let sources = call.sources.count();
         if !aligned {
-            if const { S::SINGLE } { call.body::<Skewed, 1>(body) } else { call.body::<Skewed, 2>(body) }
+            call.misaligned_body(body);
         } else if const { S::SINGLE } || sources == 1 {
             call.body::<Aligned, 1>(body);
         } else if const { C::UNROLL > 2 } && sources == 2 {
             call.body::<Aligned, 2>(body);
-        } else if const { C::UNROLL > 4 } && sources <= 4 {
-            call.body::<Aligned, 4>(body);
         } else {
             call.body::<Aligned, 8>(body);
         }
     }
 }
 
-/// The bytes that move in packs. A skewed source is read in the aligned packs around each of its
-/// own, so a margin on both sides keeps those inside the caller's range.
+/// As many `unit`s of the `bytes` at `address` as fit, from the first multiple of `alignment` on.
+/// Both are powers of two.
 #[inline(always)]
-fn body_range(anchor: u32, bytes: u64, aligned: bool) -> Range<u64> {
-    let margin = if aligned { 0 } else { PACK_BYTES };
-    let start = (u64::from(anchor.wrapping_neg()) % PACK_BYTES + margin).min(bytes);
-    start..start + (bytes - start).saturating_sub(margin) / PACK_BYTES * PACK_BYTES
+fn whole_units(address: u32, alignment: u64, bytes: u64, unit: u64) -> Range<u64> {
+    let start = (u64::from(address.wrapping_neg()) % alignment).min(bytes);
+    start..start + (bytes - start) / unit * unit
 }
 
 /// Reports a raw multicast destination that would need part of a word, before anything is written.
@@ -104,7 +115,38 @@ fn can_store_edges<D: Operand<Pointer: Store>>(destinations: &D, bytes: u64) -> 
     })
 }
 
-impl<T, C, S, D: Operand, O> Call<T, C, S, D, O> {
+impl<T: Element, C: Coop, S: Operand, D: Operand<Pointer: Store>, O> Call<T, C, S, D, O> {
+    #[inline(always)]
+    fn new(coop: C, turn: Turn, sources: S, destinations: D, op: O) -> Self {
+        Self { coop, sources, destinations, op, turn, element: PhantomData }
+    }
+
+    /// `None` after a fault, when nothing may be written.
+    #[inline(always)]
+    fn cut(&self, count: impl Count) -> Option<Cut> {
+        let Self { sources, destinations, .. } = self;
+        let bytes = checks::bytes_of_call::<T>(sources, destinations, count)?;
+        if const { D::Pointer::GRAIN > T::BYTES } && !can_store_edges(destinations, bytes) {
+            return None;
+        }
+        let anchor = destinations.get(0).address() as u32;
+        let differing =
+            (sources.get(0).address() as u32 ^ anchor) | sources.differing_bits() | destinations.differing_bits();
+        let aligned = u64::from(differing).is_multiple_of(PACK_BYTES);
+        let body = if aligned {
+            whole_units(anchor, PACK_BYTES, bytes, PACK_BYTES)
+        } else if const { Interleaved::<T, C>::APPLIES } {
+            // Any start would do, so the side with more pointers gets whole cache lines.
+            let anchor = if sources.count() > destinations.count() { sources.get(0).address() as u32 } else { anchor };
+            whole_units(anchor, u64::from(C::LANES) * T::BYTES, bytes, u64::from(C::LANES) * PACK_BYTES)
+        } else {
+            // A source is read in the aligned packs around each of its own, which must be in range too.
+            let packs = whole_units(anchor, PACK_BYTES, bytes.saturating_sub(PACK_BYTES), PACK_BYTES);
+            (packs.start + PACK_BYTES).min(packs.end)..packs.end
+        };
+        Some(Cut { bytes, body, aligned })
+    }
+
     /// Visits the destinations in this rank's rotation.
     #[inline(always)]
     fn for_each_destination(&self, mut store: impl FnMut(D::Pointer)) {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod info;
+mod plot;
 mod ptx;
 mod reference;
 

@@ -8,6 +8,8 @@
 pub mod barrier;
 #[cfg(any(not(target_arch = "nvptx64"), feature = "lsa"))]
 pub mod lsa;
+#[cfg(any(not(target_arch = "nvptx64"), feature = "lsa"))]
+pub mod mailbox;
 #[cfg(any(not(target_arch = "nvptx64"), feature = "misuse"))]
 pub mod misuse;
 #[cfg(any(not(target_arch = "nvptx64"), feature = "multimem"))]

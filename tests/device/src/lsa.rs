@@ -99,6 +99,16 @@ kernel! {
         unrolls!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
     }
 
+    /// Misaligned wide elements move in rows as long as the group. The variant picks its size.
+    #[max_threads(512)]
+    pub unsafe fn wide_in_small_groups(comm: DevComm, call: Listed) {
+        match (call.variant, Block::this().thread_rank()) {
+            (0, 0) => whole::<u64>(Thread::this().unroll::<3>(), &comm, &call, Sum),
+            (1, 0..4) => whole::<u64>(Tile::<4>::this().unroll::<12>(), &comm, &call, Sum),
+            _ => {}
+        }
+    }
+
     /// The variant is a cap that the closure captures.
     #[max_threads(512)]
     pub unsafe fn capped_max(comm: DevComm, call: Listed) {
@@ -156,6 +166,25 @@ kernel! {
         out.local().cast::<[u64; 6]>().write(values);
     }
 }
+
+/// Copies in two halves, so that the second finds the stages as the first left them. The variant
+/// picks the whole block, or its last thread alone.
+#[cfg(not(symfuse_lacks = "bulk_copy"))]
+#[inline(always)]
+unsafe fn in_bulk<T: Element>(comm: &DevComm, call: &Listed) {
+    for (skip, count) in [(0, call.count / 2), (call.count / 2, call.count.div_ceil(2))] {
+        let pointer = |index: u32| call.pointer::<T>(comm, index).add(skip as usize);
+        let destinations = from_fn(call.destinations, |index| pointer(1 + index));
+        if call.variant == 0 {
+            lsa_bulk_copy(Block::this(), pointer(0), destinations, count);
+        } else if Block::this().thread_rank() == Block::this().size() - 1 {
+            lsa_bulk_copy(Thread::this(), pointer(0), destinations, count);
+        }
+    }
+}
+
+#[cfg(not(symfuse_lacks = "bulk_copy"))]
+typed_kernels!(in_bulk: in_bulk_u8 = u8, in_bulk_f32 = f32);
 
 #[repr(C, align(16))]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]

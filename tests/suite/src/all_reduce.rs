@@ -9,7 +9,7 @@ use symfuse::{Algorithm, AllReduce, AllReduceOptions, Communicator, ReduceOp, Sy
 
 use crate::blocks::OPS;
 use crate::cases::{awkward, for_all_types};
-use crate::harness::{BOTH, CPU, GPU, Outcome, Suite, Target, assert_error, tests};
+use crate::harness::{BOTH, GPU, Outcome, Suite, Target, assert_error, tests};
 use crate::reference::{Scalar, reduce_at};
 
 pub fn register(suite: &mut Suite) {
@@ -25,11 +25,13 @@ pub fn register(suite: &mut Suite) {
         bad_arguments_write_nothing,
     );
     tests!(suite, &[Target::Cpu, Target::Multicast], multimem_sums);
-    tests!(suite, CPU, only_the_peers_shares_cross_links);
+
     tests!(suite, GPU, nccl_agrees_on_exact_data);
 }
 
 const GUARD: usize = 40;
+/// Those that `Algorithm::Lsa` chooses from.
+pub const LSA: [Algorithm; 3] = [Algorithm::OneShot, Algorithm::TwoShot, Algorithm::Pull];
 
 /// Two buffers and an all-reduce on one rank. All ranks draw the same inputs for all ranks.
 struct Checker<T> {
@@ -46,7 +48,8 @@ impl<T: Scalar> Checker<T> {
         Ok(Self { all_reduce: AllReduce::new(comm, &options.op(op))?, op, send, recv, rng: Rng::with_seed(40) })
     }
 
-    /// Reduces `count` elements from `from`, or in place, to `to`, and checks the whole output buffer.
+    /// Reduces `count` elements from `from`, or in place, to `to`, checks the whole output buffer and
+    /// returns its bytes.
     fn check(
         &mut self,
         comm: &Communicator,
@@ -54,7 +57,7 @@ impl<T: Scalar> Checker<T> {
         to: usize,
         count: usize,
         value: fn(&mut Rng) -> T,
-    ) -> symfuse::Result<()> {
+    ) -> symfuse::Result<Vec<u8>> {
         let mut draw = |count: usize| (0..count).map(|_| value(&mut self.rng)).collect::<Vec<_>>();
         let (inputs, mut expected) = ((0..comm.size()).map(|_| draw(count)).collect::<Vec<_>>(), draw(self.recv.len()));
         let range = |start: usize| -> Range<usize> { GUARD / 2 + start..GUARD / 2 + start + count };
@@ -69,7 +72,8 @@ impl<T: Scalar> Checker<T> {
             Some(from) => self.all_reduce.run(self.send.slice(range(from))?, self.recv.slice_mut(range(to))?)?,
             None => self.all_reduce.run_in_place(self.recv.slice_mut(range(to))?)?,
         }
-        let wrong = self.recv.read()?.iter().zip(&expected).position(|(actual, right)| !actual.matches(*right));
+        let output = self.recv.read()?;
+        let wrong = output.iter().zip(&expected).position(|(actual, right)| !actual.matches(*right));
         assert_eq!(
             wrong,
             None,
@@ -78,52 +82,76 @@ impl<T: Scalar> Checker<T> {
             comm.rank(),
             comm.size()
         );
-        Ok(())
+        Ok(bytemuck::cast_slice(&output).to_vec())
     }
 }
 
-fn some_sizes<T: Scalar>(world: &World, options: AllReduceOptions, op: ReduceOp, value: fn(&mut Rng) -> T) -> Outcome {
-    world.each(|comm| {
+/// Returns all that each rank got.
+fn some_sizes<T: Scalar>(
+    world: &World,
+    options: AllReduceOptions,
+    op: ReduceOp,
+    value: fn(&mut Rng) -> T,
+) -> Outcome<Vec<Vec<Vec<u8>>>> {
+    Ok(world.each(|comm| {
         let mut checker = Checker::new(comm, options, op, 20_000)?;
         let calls = [(Some(0), 0, 20_000), (None, 1, 4099), (Some(3), 12, 9001), (None, 0, 1), (Some(0), 0, 0)];
-        calls.into_iter().try_for_each(|(from, to, count)| checker.check(comm, from, to, count, value))
-    })?;
+        calls.into_iter().map(|(from, to, count)| checker.check(comm, from, to, count, value)).collect()
+    })?)
+}
+
+/// The reference leaves a NaN's payload open, so the algorithms are also compared with each other.
+fn same_bits<T: Scalar>(world: &World, options: AllReduceOptions, op: ReduceOp) -> Outcome {
+    let [one_shot, two_shot, pull] =
+        LSA.map(|algorithm| some_sizes(world, options.algorithm(algorithm), op, awkward::<T>));
+    let pull = pull?;
+    assert!(one_shot? == pull && two_shot? == pull, "the algorithms' bits differ for {op:?}");
     Ok(())
 }
 
 fn every_operator<T: Scalar>(target: Target) -> Outcome {
     let world = target.world(3)?;
-    OPS.into_iter().try_for_each(|op| some_sizes(&world, AllReduceOptions::new().block_threads(64), op, awkward::<T>))
+    OPS.into_iter().try_for_each(|op| same_bits::<T>(&world, AllReduceOptions::new().block_threads(64), op))?;
+    // The usual numbers of ranks have code of their own.
+    [2, 4, 8]
+        .into_iter()
+        .try_for_each(|ranks| same_bits::<T>(&*target.world(ranks)?, AllReduceOptions::new(), ReduceOp::Sum))
 }
 
 fn multimem_sums(target: Target) -> Outcome {
     let (world, options) = (target.world(4)?, AllReduceOptions::new().algorithm(Algorithm::Multimem));
     some_sizes(&world, options, ReduceOp::Sum, bf16::random_exact)?;
     some_sizes(&world, options, ReduceOp::Sum, f32::random_exact)?;
-    some_sizes(&world, options, ReduceOp::Sum, i64::random)
+    some_sizes(&world, options, ReduceOp::Sum, i64::random).map(drop)
 }
 
 fn nccl_agrees_on_exact_data(target: Target) -> Outcome {
     let (world, options) = (target.world(2)?, AllReduceOptions::new().algorithm(Algorithm::Nccl));
-    OPS.into_iter().try_for_each(|op| some_sizes(&world, options, op, i32::random))?;
-    some_sizes(&world, options, ReduceOp::Sum, bf16::random_exact)
+    OPS.into_iter().try_for_each(|op| some_sizes(&world, options, op, i32::random).map(drop))?;
+    some_sizes(&world, options, ReduceOp::Sum, bf16::random_exact).map(drop)
 }
 
 fn shares_cover_every_count(target: Target) -> Outcome {
     for (ranks, blocks) in (1..=3).flat_map(|ranks| [1, 3, 32].map(|blocks| (ranks, blocks))) {
         target.world(ranks)?.each(|comm| {
-            let mut checker =
-                Checker::new(comm, AllReduceOptions::new().blocks(blocks).block_threads(4), ReduceOp::Sum, 1100)?;
-            let mut counts = (0..=300).chain([511, 512, 513, 767, 768, 769, 1100]);
-            counts.try_for_each(|count| checker.check(comm, (count % 2 == 0).then_some(0), 0, count, bf16::random))
+            for algorithm in LSA {
+                let options = AllReduceOptions::new().algorithm(algorithm).blocks(blocks).block_threads(4);
+                let mut checker = Checker::new(comm, options, ReduceOp::Sum, 1100)?;
+                for count in (0..=300).chain([511, 512, 513, 767, 768, 769, 1100]) {
+                    checker.check(comm, (count % 2 == 0).then_some(0), 0, count, bf16::random)?;
+                }
+            }
+            Ok(())
         })?;
     }
     Ok(())
 }
 
 fn odd_rank_counts_and_block_sizes(target: Target) -> Outcome {
-    for (ranks, threads) in [(3, 1024), (5, 48), (6, 100), (7, 1), (8, 512)] {
-        some_sizes(&*target.world(ranks)?, AllReduceOptions::new().block_threads(threads), ReduceOp::Sum, f32::random)?;
+    // Past 8 ranks both protocols take further batches. The GPU is prepared for 8.
+    let more = [(9, 32), (17, 40)].into_iter().filter(|_| target == Target::Cpu);
+    for (ranks, threads) in [(1, 33), (3, 1024), (5, 48), (6, 100), (7, 1), (8, 512)].into_iter().chain(more) {
+        same_bits::<f32>(&*target.world(ranks)?, AllReduceOptions::new().block_threads(threads), ReduceOp::Sum)?;
     }
     Ok(())
 }
@@ -131,7 +159,8 @@ fn odd_rank_counts_and_block_sizes(target: Target) -> Outcome {
 fn bits_do_not_depend_on_size_or_grid(target: Target) -> Outcome {
     target.world(4)?.each(|comm| {
         let mut data = comm.alloc::<f32>(9000)?;
-        for options in [AllReduceOptions::new(), AllReduceOptions::new().blocks(5).block_threads(33)] {
+        let grids = [AllReduceOptions::new(), AllReduceOptions::new().blocks(5).block_threads(33)];
+        for options in LSA.into_iter().flat_map(|algorithm| grids.map(|grid| grid.algorithm(algorithm))) {
             let mut all_reduce = AllReduce::new(comm, &options)?;
             for range in [0..1, 1..8, 0..1024, 3..9000] {
                 data.write(&[[1e8, 1.0, -1e8, 1.0][comm.rank() as usize]; 9000])?;
@@ -145,8 +174,17 @@ fn bits_do_not_depend_on_size_or_grid(target: Target) -> Outcome {
 }
 
 fn graph_replays_see_new_input(target: Target) -> Outcome {
+    LSA.into_iter().try_for_each(|algorithm| replay_with(target, algorithm))
+}
+
+fn replay_with(target: Target, algorithm: Algorithm) -> Outcome {
     target.world(3)?.each(|comm| {
-        let mut checker = Checker::<u32>::new(comm, AllReduceOptions::new().block_threads(32), ReduceOp::Sum, 3000)?;
+        let mut checker = Checker::<u32>::new(
+            comm,
+            AllReduceOptions::new().algorithm(algorithm).block_threads(32),
+            ReduceOp::Sum,
+            3000,
+        )?;
         let mut data = comm.alloc(1500)?;
         let mut graph = comm.capture(|| checker.all_reduce.run_in_place(&mut data))?;
         for round in 0..100 {
@@ -194,21 +232,5 @@ fn bad_arguments_write_nothing(target: Target) -> Outcome {
     assert_error(with(&|_| AllReduceOptions::new().block_threads(1025)), &["1025", "1024"]);
     assert_error(with(&|rank| AllReduceOptions::new().blocks(rank + 1)), &["blocks is 1 on rank 0 and 2 on rank 1"]);
     assert_error(with(&|rank| AllReduceOptions::new().op(OPS[rank as usize])), &["operator", "on rank 1"]);
-    Ok(())
-}
-
-fn only_the_peers_shares_cross_links(target: Target) -> Outcome {
-    const BYTES: u64 = 1 << 16;
-    target.new_world(4, Duration::from_secs(60))?.each(|comm| {
-        let mut data = comm.alloc::<u8>(BYTES as usize)?;
-        AllReduce::new(comm, &AllReduceOptions::new().blocks(2))?.run_in_place(&mut data)?;
-        comm.synchronize()?;
-        let (shares, flags) = (BYTES * 3 / 4, 2 * 2 * 3 * 4);
-        assert_eq!(
-            comm.remote_traffic().map(|traffic| (traffic.loaded, traffic.stored)),
-            Some((shares, shares + flags))
-        );
-        Ok(())
-    })?;
     Ok(())
 }

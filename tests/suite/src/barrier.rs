@@ -122,7 +122,7 @@ fn the_multimem_one_orders_and_wraps(target: Target) -> Outcome {
     wraps(&*target.world(3)?, (take_turns_through_switch, target.multimem_ptx()), target.has_switch())
 }
 
-const PATIENCE: Duration = Duration::from_secs(2);
+pub const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Rank 1 launches only after the others have given up. Returns what each rank's `synchronize` says.
 fn with_a_late_rank(

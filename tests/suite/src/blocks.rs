@@ -26,6 +26,7 @@ pub fn register(suite: &mut Suite) {
         BOTH,
         every_group_and_block_shape,
         every_unroll,
+        wide_elements_in_small_groups,
         every_pair_of_offsets,
         strided_and_factored_teams,
         strides_in_both_units,
@@ -36,6 +37,8 @@ pub fn register(suite: &mut Suite) {
         the_stack_is_an_operand,
         offsets_pass_4_gib,
     );
+    suite.add(BOTH, "blocks::bulk_copies::u8", |target| bulk_copies::<u8>(target, lsa::in_bulk_u8));
+    suite.add(BOTH, "blocks::bulk_copies::f32", |target| bulk_copies::<f32>(target, lsa::in_bulk_f32));
     tests!(suite, GPU, u32_counts_reach_their_limit);
 }
 
@@ -101,6 +104,30 @@ fn every_unroll(target: Target) -> Outcome {
     {
         let case = Case { variant, ..Case::random::<f16>(rng, 3, sources, 2) };
         arena.check(&case, ReduceOp::Sum, rng, awkward::<f16>)?;
+    }
+    Ok(())
+}
+
+fn wide_elements_in_small_groups(target: Target) -> Outcome {
+    let (mut arena, rng) = (arena(target, 3, lsa::wide_in_small_groups)?, &mut Rng::with_seed(14));
+    (0..120).try_for_each(|round| {
+        let case = Case { variant: round % 2, ..Case::random::<u64>(rng, 3, round as usize / 2 % 12 + 1, 2) };
+        arena.check(&case, ReduceOp::Sum, rng, u64::random)
+    })
+}
+
+/// The largest counts go round the stages several times.
+fn bulk_copies<T: Scalar>(target: Target, kernel: ListedKernel) -> Outcome {
+    let (mut arena, rng) = (arena(target, 3, kernel)?, &mut Rng::with_seed(15));
+    for (round, bytes) in (0..48).zip([0, 8, 100, 16_128, 96_768, 400_040].into_iter().cycle()) {
+        let (mut slots, shared_skew) = (Slots::of(bytes), random_skew::<T>(rng));
+        let mut place = || {
+            let skew = if round < 36 { shared_skew } else { random_skew::<T>(rng) };
+            Place(Holder::Rank(rng.u32(..3)), slots.take(skew))
+        };
+        let (source, destinations) = (place(), (0..=round / 12).map(|_| place()).collect());
+        let case = Case { variant: round / 6 % 2, ..Case::new(vec![source], destinations, bytes / size_of::<T>()) };
+        arena.check(&case, ReduceOp::Sum, rng, awkward::<T>)?;
     }
     Ok(())
 }

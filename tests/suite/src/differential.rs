@@ -1,13 +1,9 @@
 //! Identical bits from NCCL's C++ blocks and ours, from the CPU back end and the GPU, and from the
 //! sm_80 code and the newer one.
 
-use std::ffi::{CString, c_void};
-use std::{env, fs, ptr};
-
 use fastrand::Rng;
-use symfuse::cudarc::driver::{result, sys};
-use symfuse::kernels::entries::find_all_reduce;
-use symfuse::{Communicator, F8E4M3, F8E5M2, Grid, Ptx, READY_MADE_PTX, Requirements, Version, bf16};
+use symfuse::kernels::entries::find_pull;
+use symfuse::{Communicator, Error, F8E4M3, F8E5M2, Grid, Ptx, READY_MADE_PTX, Requirements, bf16};
 use symfuse_test_kernels::barrier::take_turns;
 use symfuse_test_kernels::lsa;
 
@@ -15,14 +11,8 @@ use crate::arena::{Arena, Memory, assert_same, expand, get, put};
 use crate::barrier::Turns;
 use crate::blocks::{arena, pairs_of_bytes, random_teams};
 use crate::cases::{Case, Tested, awkward, for_all_types};
+use crate::cpp::{CppKernel, CppModule, HEADERS, arguments};
 use crate::harness::{GPU, LSA_PTX, Outcome, Stop, Suite, Target, tests};
-
-/// What the Makefile compiles the reference kernels with.
-const HEADERS: Version = Version::new(2, 32, 7);
-
-macro_rules! arguments {
-    ($($value:expr),*) => { &mut [$(ptr::from_ref(&$value).cast_mut().cast()),*] };
-}
 
 pub fn register(suite: &mut Suite) {
     for_all_types!(suite, GPU, "differential::nccl", against_nccl);
@@ -32,45 +22,11 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, GPU, teams_mean_what_nccls_do, rust_and_cpp_share_a_barrier, sm_80_code_gives_the_same_bits);
 }
 
-/// A kernel of `tests/cpp/nccl_reference.cu`. Its module stays loaded.
-struct CppKernel(sys::CUfunction);
-
-// SAFETY: a function handle may be used from any thread.
-unsafe impl Sync for CppKernel {}
-
-impl CppKernel {
-    fn load(comm: &Communicator, name: &str) -> Outcome<Self> {
-        let path = env::current_exe()?.with_file_name("nccl_reference.fatbin");
-        let image =
-            fs::read(path).map_err(|_| Stop::Skipped("NCCL's kernels come with `make gpu-bundle`".to_owned()))?;
-        if symfuse::nccl_version(&symfuse::Options::new())? < HEADERS {
-            return Err(Stop::Skipped(format!("NCCL's kernels need NCCL {HEADERS}")));
-        }
-        comm.stream().unwrap().context().bind_to_thread()?;
-        // SAFETY: the file is what nvcc made.
-        match unsafe { result::module::load_data(image.as_ptr().cast()) } {
-            Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU => {
-                Err(Stop::Skipped("NCCL's kernels were built for other REFERENCE_ARCHS".to_owned()))
-            }
-            // SAFETY: the module is loaded.
-            module => Ok(Self(unsafe { result::module::get_function(module?, CString::new(name)?) }?)),
-        }
-    }
-
-    /// # Safety
-    ///
-    /// `arguments` are the kernel's, and in range.
-    unsafe fn launch(
-        &self,
-        comm: &Communicator,
-        blocks: u32,
-        threads: u32,
-        arguments: &mut [*mut c_void],
-    ) -> symfuse::Result<()> {
-        let stream = comm.stream().unwrap();
-        stream.context().bind_to_thread()?;
-        // SAFETY: the same contract.
-        Ok(unsafe { result::launch_kernel(self.0, (blocks, 1, 1), (threads, 1, 1), 0, stream.cu_stream(), arguments) }?)
+/// A kernel of `tests/cpp/nccl_reference.cu`.
+fn load_cpp(comm: &Communicator, name: &str) -> Outcome<CppKernel> {
+    match CppModule::load(comm, "nccl_reference.fatbin") {
+        Err(Error::Unsupported(why)) => Err(Stop::Skipped(why)),
+        module => Ok(module?.kernel(name)?),
     }
 }
 
@@ -96,7 +52,7 @@ fn compare_with_nccl(arena: &mut Arena, nccl: &CppKernel, case: &Case, before: &
 }
 
 fn with_nccl<T: Tested>(target: Target) -> Outcome<(Arena, CppKernel)> {
-    let nccl = CppKernel::load(&target.world(8)?.ranks()[0], &format!("listed_sum_{}", T::NAME))?;
+    let nccl = load_cpp(&target.world(8)?.ranks()[0], &format!("listed_sum_{}", T::NAME))?;
     Ok((arena(target, 8, T::BUILT_IN)?, nccl))
 }
 
@@ -134,7 +90,7 @@ fn all_pairs_against_nccl<T: Tested>(target: Target) -> Outcome {
 
 fn teams_mean_what_nccls_do(target: Target) -> Outcome {
     let (world, rng) = (target.world(8)?, &mut Rng::with_seed(51));
-    let (nccl, mut arena) = (CppKernel::load(&world.ranks()[0], "over_teams")?, arena(target, 8, lsa::over_teams)?);
+    let (nccl, mut arena) = (load_cpp(&world.ranks()[0], "over_teams")?, arena(target, 8, lsa::over_teams)?);
     (0..300).try_for_each(|_| {
         let case = random_teams(rng);
         let before = arena.fill(&case, rng, awkward::<bf16>);
@@ -165,7 +121,7 @@ fn against_the_cpu<T: Tested>(target: Target) -> Outcome {
 /// Each rank switches language at a pace of its own, so that every mix meets at the barrier.
 fn rust_and_cpp_share_a_barrier(target: Target) -> Outcome {
     let world = target.world(3)?;
-    let cpp = CppKernel::load(&world.ranks()[0], "take_turns")?;
+    let cpp = load_cpp(&world.ranks()[0], "take_turns")?;
     world.each(|comm| {
         let (turns, rust) =
             (Turns::new(comm, Requirements::new(4).nccl_headers(HEADERS))?, comm.load(take_turns, LSA_PTX)?);
@@ -207,7 +163,7 @@ fn sm_80_code_gives_the_same_bits(target: Target) -> Outcome {
         let (mut data, dev_comm) = (comm.alloc(input.len())?, comm.device_communicator(Requirements::new(2))?);
         for name in kernels {
             let mut run = |ptx: Ptx| {
-                let function = comm.load(find_all_reduce(&format!("symfuse_all_reduce_{name}")).unwrap(), ptx)?;
+                let function = comm.load(find_pull(&format!("symfuse_all_reduce_pull_{name}")).unwrap(), ptx)?;
                 data.write(&input)?;
                 let count = input.len() as u64 / if name.ends_with("16") { 2 } else { 1 };
                 // SAFETY: all ranks launch alike, in place.

@@ -7,10 +7,15 @@ use std::{fs, io};
 
 use symfuse::{Ptx, READY_MADE_PTX};
 
-use crate::harness::{CHECKED_PTX, EMULATED_PTX, EXPERIMENTAL_PTX, LSA_PTX, MULTIMEM_PTX, Outcome, Stop, Suite};
+use crate::harness::{
+    BENCHMARK_PTX, CHECKED_PTX, EMULATED_PTX, EXPERIMENTAL_PTX, LSA_PTX, MULTIMEM_PTX, Outcome, Stop, Suite,
+};
 
 pub fn register(suite: &mut Suite) {
     suite.add_once("code::flags_have_system_scope", flags_have_system_scope);
+    suite.add_once("code::packets_have_system_scope", packets_have_system_scope);
+    suite.add_once("code::no_ready_made_kernel_can_panic", no_ready_made_kernel_can_panic);
+    suite.add_once("code::a_call_keeps_its_footprint", a_call_keeps_its_footprint);
     suite.add_once("code::checks_cost_nothing_when_off", checks_cost_nothing_when_off);
     suite.add_once("code::test_kernels_assemble", test_kernels_assemble);
     for arch in READY_MADE_PTX.archs() {
@@ -54,16 +59,20 @@ fn assemble<R>(ptx: Ptx, arch: &str, then: impl FnOnce(&std::path::Path) -> Outc
 /// The instructions' names with their modifiers, by ready-made kernel.
 type Opcodes = BTreeMap<String, Vec<String>>;
 
+const INSTRUCTION_BYTES: usize = 16;
+
+fn opcode(line: &str) -> Option<String> {
+    let mut words = line.trim_start().strip_prefix("/*")?.split_once("*/")?.1.split_whitespace();
+    words.find(|word| !word.starts_with('@')).map(str::to_owned)
+}
+
 fn opcodes(arch: &'static str) -> Outcome<Arc<Opcodes>> {
     static CACHE: Mutex<BTreeMap<&str, Arc<Opcodes>>> = Mutex::new(BTreeMap::new());
     if let Some(opcodes) = CACHE.lock().unwrap().get(arch) {
         return Ok(opcodes.clone());
     }
     let listing = assemble(READY_MADE_PTX, arch, |cubin| tool(Command::new("cuobjdump").arg("-sass").arg(cubin)))?;
-    let opcode = |line: &str| {
-        let mut words = line.trim_start().strip_prefix("/*")?.split_once("*/")?.1.split_whitespace();
-        words.find(|word| !word.starts_with('@')).map(str::to_owned)
-    };
+
     let kernels = listing.split("Function : symfuse_all_reduce_").skip(1).filter_map(|kernel| kernel.split_once('\n'));
     let opcodes = Arc::new(
         kernels
@@ -78,7 +87,7 @@ fn sums_are_vectorised_in_registers(arch: &'static str) -> Outcome {
     let opcodes = opcodes(arch)?;
     for element in ["f32", "f64", "f16", "bf16", "e4m3", "e5m2", "u8", "u16", "u32", "u64"] {
         let count = |prefix: &str| {
-            opcodes[&format!("sum_{element}")].iter().filter(|opcode| opcode.starts_with(prefix)).count()
+            opcodes[&format!("pull_sum_{element}")].iter().filter(|opcode| opcode.starts_with(prefix)).count()
         };
         // On sm_80 the fp8 sums have half the unroll.
         let (loads, stores) = if arch == "sm_80" && matches!(element, "e4m3" | "e5m2") { (16, 4) } else { (32, 8) };
@@ -86,7 +95,13 @@ fn sums_are_vectorised_in_registers(arch: &'static str) -> Outcome {
             count("LDG.E.128") >= loads && count("STG.E.128") >= stores,
             "{element} does not move 16 bytes at a time"
         );
-        assert_eq!(count("LDL") + count("STL"), 0, "{element} uses local memory");
+        for family in ["pull", "push"] {
+            let is_local = |opcode: &String| opcode.starts_with("LDL") || opcode.starts_with("STL");
+            assert!(
+                !opcodes[&format!("{family}_sum_{element}")].iter().any(is_local),
+                "the {family} of {element} uses local memory"
+            );
+        }
     }
     Ok(())
 }
@@ -107,7 +122,7 @@ fn multimem_has_its_forms(arch: &'static str) -> Outcome {
         ("e5m2", "sm_100f", format!("{wide}.E5M2x16.RN")),
     ];
     for (element, since, form) in forms {
-        let kernel = opcodes.get(&format!("multimem_{element}"));
+        let kernel = opcodes.get(&format!("multimem_sum_{element}"));
         assert_eq!(kernel.is_some(), arch == "sm_100f" || arch == since, "{element}");
         if let Some(kernel) = kernel {
             let form = &format!("LDGMC.E.{form}.STRONG.SYS");
@@ -129,12 +144,46 @@ fn test_kernels_assemble() -> Outcome {
 
 /// One GPU would hide a narrower scope.
 fn flags_have_system_scope() -> Outcome {
-    for (name, needed) in [("sum_f32", "st.relaxed.sys"), ("multimem_f32", "multimem.red.relaxed.sys")] {
+    for (name, needed) in [("pull_sum_f32", "st.relaxed.sys"), ("multimem_sum_f32", "multimem.red.relaxed.sys")] {
         let kernel = entry(READY_MADE_PTX, &format!("symfuse_all_reduce_{name}"));
         for instruction in [needed, "fence.acq_rel.sys", "ld.acquire.sys", ".maxntid 512"] {
             assert!(kernel.contains(instruction), "{name} lacks {instruction}");
         }
         assert!(![".gpu", ".cta.", ".cluster", "volatile"].iter().any(|scope| kernel.contains(scope)), "{name}");
+    }
+    Ok(())
+}
+
+/// Also, each half of a packet is one access, and the kernel waits for its input.
+fn packets_have_system_scope() -> Outcome {
+    let kernel = entry(READY_MADE_PTX, "symfuse_all_reduce_push_sum_f32");
+    for instruction in ["st.relaxed.sys.global.v2.b64", "ld.relaxed.sys.global.v2.b64", "griddepcontrol.wait"] {
+        assert!(kernel.contains(instruction), "no {instruction}");
+    }
+    assert!(![".gpu", ".cta.", ".cluster", "volatile", ".v4."].iter().any(|other| kernel.contains(other)));
+    Ok(())
+}
+
+fn no_ready_made_kernel_can_panic() -> Outcome {
+    assert!(READY_MADE_PTX.archs().all(|arch| !READY_MADE_PTX.text(arch).unwrap().contains("panic")));
+    Ok(())
+}
+
+/// The limits for a kernel that has one call and no launch bounds, with the default unroll and with 8.
+fn a_call_keeps_its_footprint() -> Outcome {
+    let dump = |flag| assemble(BENCHMARK_PTX, "sm_90", |cubin| tool(Command::new("cuobjdump").arg(flag).arg(cubin)));
+    let (resources, listing) = (dump("-res-usage")?, dump("-sass")?);
+    for (family, most_registers) in [("sum_copy", 96), ("lean", 64)] {
+        for name in ["f32", "bf16", "e4m3", "i8"].map(|element| format!("{family}_{element}")) {
+            let usage = resources.split_once(&format!("Function {name}:")).unwrap().1;
+            let amount = |label: &str| usage.split_once(label).unwrap().1.split(' ').next().unwrap().parse::<u32>();
+            let code = listing.split("Function : ").find(|code| code.starts_with(&format!("{name}\n"))).unwrap();
+            let (registers, bytes) = (amount("REG:")?, INSTRUCTION_BYTES * code.lines().filter_map(opcode).count());
+            println!("{name}: {registers} registers, {:.1} KiB", bytes as f64 / 1024.0);
+            assert!(!entry(BENCHMARK_PTX, &name).contains(".maxntid"), "{name} has launch bounds");
+            assert!(registers <= most_registers && (1..=32 << 10).contains(&bytes), "{name} is too large");
+            assert_eq!([amount("STACK:")?, amount("SHARED:")?], [0, 0], "{name} spills, or takes shared memory");
+        }
     }
     Ok(())
 }

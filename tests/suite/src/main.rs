@@ -1,16 +1,21 @@
 //! The tests that launch kernels. Each runs as `cpu::NAME` and as `gpu::NAME`, unless it applies to
 //! one of them only, and is reported as ignored where the machine lacks what it needs.
 
+mod algorithms;
 mod all_reduce;
+mod allocations;
 mod arena;
 mod barrier;
 mod blocks;
 mod cases;
+#[path = "../../cpp/launch.rs"]
+mod cpp;
 mod differential;
 mod faults;
 mod harness;
 mod host;
 mod machine_code;
+mod mailbox;
 mod multimem;
 mod overloads;
 mod processes;
@@ -26,13 +31,16 @@ fn main() -> ExitCode {
         return code;
     }
     let mut suite = harness::Suite::default();
+    algorithms::register(&mut suite);
     all_reduce::register(&mut suite);
+    allocations::register(&mut suite);
     barrier::register(&mut suite);
     blocks::register(&mut suite);
     differential::register(&mut suite);
     faults::register(&mut suite);
     host::register(&mut suite);
     machine_code::register(&mut suite);
+    mailbox::register(&mut suite);
     multimem::register(&mut suite);
     overloads::register(&mut suite);
     processes::register(&mut suite);

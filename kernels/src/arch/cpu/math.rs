@@ -79,3 +79,7 @@ through_f32! {
     min_bf16x2 = narrow_bf16x2(min_f32(widen_bf16x2));
     max_bf16x2 = narrow_bf16x2(max_f32(widen_bf16x2));
 }
+
+pub fn into_high_bytes(pair: u16) -> u32 {
+    u32::from(pair & 0xff) << 8 | u32::from(pair >> 8) << 24
+}

@@ -1,16 +1,11 @@
 //! Loads and stores that stop the kernel where the hardware would fault, and count remote bytes.
 
-use core::sync::atomic::{AtomicU32, Ordering, fence};
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
+use super::links::Access;
 use super::thread::{exit, with_current};
 use crate::fault::{self, FaultKind};
 use crate::pack::{PACK_BYTES, Pack};
-
-#[derive(Clone, Copy, PartialEq)]
-enum Access {
-    Load,
-    Store,
-}
 
 /// Returns only if the access is aligned and inside memory that the kernel may use.
 fn admit(address: u64, bytes: u64, access: Access) {
@@ -20,9 +15,10 @@ fn admit(address: u64, bytes: u64, access: Access) {
         let problem = if !address.is_multiple_of(bytes) {
             FaultKind::Misaligned
         } else if let Some(owner) = owner {
+            thread.follow(thread.path.get().after(access, owner != machine.rank));
             if owner != machine.rank {
                 let traffic = &thread.launch.traffic;
-                let counter = if access == Access::Load { &traffic.loaded } else { &traffic.stored };
+                let counter = if access == Access::Store { &traffic.stored } else { &traffic.loaded };
                 counter.set(counter.get() + bytes);
             }
             return;
@@ -69,7 +65,7 @@ fn flag<'launch>(address: u64, access: Access) -> &'launch AtomicU32 {
 }
 
 pub unsafe fn load_flag<const ACQUIRE: bool>(address: u64) -> u32 {
-    flag(address, Access::Load).load(if ACQUIRE { Ordering::Acquire } else { Ordering::Relaxed })
+    flag(address, Access::Poll).load(if ACQUIRE { Ordering::Acquire } else { Ordering::Relaxed })
 }
 
 pub unsafe fn store_flag(address: u64, value: u32) {
@@ -81,5 +77,20 @@ pub unsafe fn add_to_flag(address: u64, value: u32) -> u32 {
 }
 
 pub fn release_fence() {
+    with_current(|thread| thread.follow(thread.path.get().after_fence()));
     fence(Ordering::AcqRel);
+}
+
+fn packet<'launch>(address: u64, access: Access) -> &'launch [AtomicU64; 2] {
+    admit(address, PACK_BYTES, access);
+    // SAFETY: admitted memory outlives the launch, and packets are only accessed atomically.
+    unsafe { &*(address as *const [AtomicU64; 2]) }
+}
+
+pub unsafe fn load_packet(address: u64) -> [u64; 2] {
+    packet(address, Access::Poll).each_ref().map(|half| half.load(Ordering::Relaxed))
+}
+
+pub unsafe fn store_packet(address: u64, halves: [u64; 2]) {
+    packet(address, Access::Store).iter().zip(halves).for_each(|(half, bits)| half.store(bits, Ordering::Relaxed));
 }

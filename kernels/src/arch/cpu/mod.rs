@@ -1,5 +1,7 @@
 //! The CPU back end: each GPU thread is a coroutine, and each access is checked.
 
+pub mod bulk;
+mod links;
 pub mod math;
 pub mod memory;
 #[allow(missing_docs)]

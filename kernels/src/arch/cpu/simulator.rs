@@ -16,6 +16,7 @@ use std::vec::Vec;
 use corosensei::stack::{DefaultStack, Stack};
 use corosensei::{Coroutine, CoroutineResult};
 
+use super::links::{Path, Traffic};
 use super::thread::{GpuThread, clear_current};
 
 const STACK_BYTES: usize = 256 << 10;
@@ -49,13 +50,6 @@ impl Machine {
     }
 }
 
-/// Bytes that a launch moved to and from other ranks.
-#[derive(Debug, Default)]
-pub struct Traffic {
-    pub loaded: Cell<u64>,
-    pub stored: Cell<u64>,
-}
-
 /// One kernel launch of one rank.
 pub struct Launch<'a> {
     pub machine: &'a Machine,
@@ -72,12 +66,19 @@ pub(super) enum Group {
     Lanes { warp: u32, mask: u32 },
 }
 
+/// What a thread brings to a group sync, and what it gets back.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Vote {
+    pub yes: bool,
+    pub path: Path,
+}
+
 /// Why a thread hands control back.
 pub(super) enum Pause {
     Sync {
         group: Group,
         threads: u32,
-        vote: bool,
+        vote: Vote,
     },
     Poll,
     /// It has reported a fault that ends the launch.
@@ -87,8 +88,8 @@ pub(super) enum Pause {
 struct Task {
     block: u32,
     /// What the thread is resumed with.
-    vote: bool,
-    coroutine: Coroutine<bool, Pause, ()>,
+    vote: Vote,
+    coroutine: Coroutine<Vote, Pause, ()>,
 }
 
 /// Runs launches, and keeps their stacks for the next one.
@@ -176,11 +177,11 @@ impl Simulator {
         let coroutine = Coroutine::with_stack(stack, move |yielder, _| {
             // SAFETY: `run` borrows the launch until every coroutine has ended or been reset.
             let launch = unsafe { &*launch.cast::<Launch<'_>>() };
-            let thread = GpuThread { launch, block, index, stack: addresses, yielder };
+            let thread = GpuThread { launch, block, index, stack: addresses, path: Cell::default(), yielder };
             thread.make_current();
             (launch.body)();
         });
-        self.ready.push_back(Task { block, vote: true, coroutine });
+        self.ready.push_back(Task { block, vote: Vote::default(), coroutine });
         Ok(())
     }
 
@@ -189,7 +190,8 @@ impl Simulator {
         let waiting = self.syncing.entry(key).or_default();
         waiting.push(task);
         if waiting.len() == threads as usize {
-            let vote = waiting.iter().all(|task| task.vote);
+            let path = waiting.iter().map(|task| task.vote.path).fold(Path::default(), Path::joined);
+            let vote = Vote { yes: waiting.iter().all(|task| task.vote.yes), path };
             // Last in, first out: a kernel that relies on the order of its threads should fail.
             self.ready.extend(waiting.drain(..).rev().map(|task| Task { vote, ..task }));
             self.syncing.remove(&key);

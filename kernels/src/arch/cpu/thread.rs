@@ -8,14 +8,16 @@ use std::time::Instant;
 
 use corosensei::Yielder;
 
-use super::simulator::{Group, Launch, Pause};
+use super::links::Path;
+use super::simulator::{Group, Launch, Pause, Vote};
 
 pub(super) struct GpuThread<'a> {
     pub launch: &'a Launch<'a>,
     pub block: u32,
     pub index: u32,
     pub stack: Range<u64>,
-    pub yielder: &'a Yielder<bool, Pause>,
+    pub path: Cell<Path>,
+    pub yielder: &'a Yielder<Vote, Pause>,
 }
 
 std::thread_local! {
@@ -28,11 +30,22 @@ impl GpuThread<'_> {
         CURRENT.set(ptr::from_ref(self).cast());
     }
 
+    pub fn follow(&self, path: Path) {
+        self.path.set(path);
+        self.launch.traffic.trips.update(|trips| trips.max(path.trips));
+    }
+
+    fn sync(&self, group: Group, threads: u32, yes: bool) -> bool {
+        let vote = self.pause(Pause::Sync { group, threads, vote: Vote { yes, path: self.path.get() } });
+        self.path.set(vote.path);
+        vote.yes
+    }
+
     /// Lets other threads run. After a group sync, returns the group's vote.
-    pub fn pause(&self, why: Pause) -> bool {
+    fn pause(&self, why: Pause) -> Vote {
         // A barrier dropped by a panic must not wait for threads that will never come.
         if std::thread::panicking() {
-            return false;
+            return Vote::default();
         }
         let vote = self.yielder.suspend(why);
         self.make_current();
@@ -86,7 +99,7 @@ pub unsafe fn sync_warps(id: u32, threads: u32) {
 }
 
 pub unsafe fn vote_warps(id: u32, threads: u32, vote: bool) -> bool {
-    with_current(|thread| thread.pause(Pause::Sync { group: Group::Warps { id }, threads, vote }))
+    with_current(|thread| thread.sync(Group::Warps { id }, threads, vote))
 }
 
 pub unsafe fn sync_lanes(mask: u32) {
@@ -97,7 +110,7 @@ pub unsafe fn sync_lanes(mask: u32) {
 pub unsafe fn vote_lanes(mask: u32, vote: bool) -> bool {
     with_current(|thread| {
         let group = Group::Lanes { warp: thread.index / 32, mask };
-        thread.pause(Pause::Sync { group, threads: mask.count_ones(), vote })
+        thread.sync(group, mask.count_ones(), vote)
     })
 }
 
@@ -119,7 +132,11 @@ pub fn exit() -> ! {
 
 pub fn keep_rolled() {}
 
-pub use core::convert::{identity as opaque, identity as opaque_32};
+pub fn await_earlier_kernels() {}
+
+pub fn let_next_kernel_start() {}
+
+pub use core::convert::{identity as opaque, identity as opaque_32, identity as pinned, identity as pinned_32};
 
 pub fn fault_sink() -> u64 {
     with_current(|thread| thread.launch.machine.fault_sink)

@@ -61,3 +61,14 @@ narrowing! {
     narrow_f16x2 = "cvt.rn.f16x2.f32";
     narrow_bf16x2 = "cvt.rn.bf16x2.f32";
 }
+
+/// Two bytes as the high bytes of two 16-bit lanes. Written as shifts, it takes three instructions.
+#[inline(always)]
+pub fn into_high_bytes(pair: u16) -> u32 {
+    let lanes;
+    // SAFETY: the instruction touches registers only.
+    unsafe {
+        asm!("prmt.b32 {}, {}, 0, 0x1404;", out(reg32) lanes, in(reg32) u32::from(pair), options(pure, nomem, nostack))
+    };
+    lanes
+}

@@ -107,3 +107,31 @@ pub fn release_fence() {
     // SAFETY: a fence has no operands.
     unsafe { asm!("fence.acq_rel.sys;", options(nostack)) }
 }
+
+/// Two relaxed 8-byte loads, each of which sees a store whole.
+#[inline(always)]
+pub unsafe fn load_packet(address: u64) -> [u64; 2] {
+    let (low, high);
+    // SAFETY: the caller's address is valid, aligned and global.
+    unsafe {
+        asm!(
+            "ld.relaxed.sys.global.v2.b64 {{{}, {}}}, [{}];",
+            out(reg64) low, out(reg64) high, in(reg64) address,
+            options(nostack),
+        );
+    }
+    [low, high]
+}
+
+/// Two relaxed 8-byte stores.
+#[inline(always)]
+pub unsafe fn store_packet(address: u64, [low, high]: [u64; 2]) {
+    // SAFETY: the caller's address is valid, aligned and global.
+    unsafe {
+        asm!(
+            "st.relaxed.sys.global.v2.b64 [{}], {{{}, {}}};",
+            in(reg64) address, in(reg64) low, in(reg64) high,
+            options(nostack),
+        );
+    }
+}

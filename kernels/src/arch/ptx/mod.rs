@@ -2,6 +2,8 @@
 //!
 //! `core::sync::atomic` is never used here: the NVPTX back end drops orders and scopes from it.
 
+#[cfg(not(symfuse_lacks = "bulk_copy"))]
+pub mod bulk;
 pub mod math;
 pub mod memory;
 pub mod thread;

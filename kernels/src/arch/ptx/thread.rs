@@ -104,6 +104,24 @@ pub fn now_ns() -> u64 {
     now
 }
 
+#[inline(always)]
+pub fn await_earlier_kernels() {
+    #[cfg(not(symfuse_lacks = "overlap"))]
+    // SAFETY: only waits.
+    unsafe {
+        asm!("griddepcontrol.wait;", options(nostack))
+    }
+}
+
+#[inline(always)]
+pub fn let_next_kernel_start() {
+    #[cfg(not(symfuse_lacks = "overlap"))]
+    // SAFETY: the next kernel still waits for this one's end before it touches memory.
+    unsafe {
+        asm!("griddepcontrol.launch_dependents;", options(nostack))
+    }
+}
+
 /// Called between two polls. The hardware switches warps by itself.
 #[inline(always)]
 pub fn relax() {}
@@ -130,6 +148,23 @@ pub fn opaque_32(value: u32) -> u32 {
     let copy;
     // SAFETY: a register copy.
     unsafe { asm!("mov.b32 {}, {};", out(reg32) copy, in(reg32) value, options(pure, nomem, nostack)) };
+    copy
+}
+
+/// Fixes a point among the memory accesses: the value is computed before it, and used after it.
+#[inline(always)]
+pub fn pinned(value: u64) -> u64 {
+    let copy;
+    // SAFETY: a register copy.
+    unsafe { asm!("mov.b64 {}, {};", out(reg64) copy, in(reg64) value, options(nostack)) };
+    copy
+}
+
+#[inline(always)]
+pub fn pinned_32(value: u32) -> u32 {
+    let copy;
+    // SAFETY: a register copy.
+    unsafe { asm!("mov.b32 {}, {};", out(reg32) copy, in(reg32) value, options(nostack)) };
     copy
 }
 

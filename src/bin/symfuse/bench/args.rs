@@ -76,17 +76,21 @@ pub struct Args {
     #[arg(long, default_value = "auto")]
     pub backend: BackendChoice,
 
-    /// Threads per block
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = value_parser!(u32).range(1..=1024))]
-    pub block_threads: u32,
+    /// Threads per block [default: by size]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
+    pub block_threads: Option<u32>,
 
-    /// The kernel
+    /// The algorithm; lsa picks one-shot, two-shot or pull by size
     #[arg(long, default_value = "lsa")]
     pub algo: Algo,
 
     /// Also time ncclAllReduce on the same buffers
     #[arg(long)]
     pub vs: Option<Rival>,
+
+    /// Also draw time against size
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot: Option<PathBuf>,
 }
 
 fn size(text: &str) -> Result<usize, String> {
@@ -132,7 +136,27 @@ pub enum BackendChoice {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Algo {
     Lsa,
+    OneShot,
+    TwoShot,
+    Pull,
     Multimem,
+}
+
+impl Algo {
+    pub fn algorithm(self) -> Algorithm {
+        match self {
+            Self::Lsa => Algorithm::Lsa,
+            Self::OneShot => Algorithm::OneShot,
+            Self::TwoShot => Algorithm::TwoShot,
+            Self::Pull => Algorithm::Pull,
+            Self::Multimem => Algorithm::Multimem,
+        }
+    }
+
+    /// What `--algo` calls `algorithm`.
+    pub fn name_of(algorithm: Algorithm) -> String {
+        Self::value_variants().iter().find(|algo| algo.algorithm() == algorithm).map(name).unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -179,10 +203,12 @@ impl Args {
             .filter(|&(op, _)| [op, Op::All].contains(&self.op))
     }
 
-    pub fn algorithm(&self) -> Algorithm {
-        match self.algo {
-            Algo::Lsa => Algorithm::Lsa,
-            Algo::Multimem => Algorithm::Multimem,
+    /// How many sizes there are, without stepping through billions.
+    pub fn size_count(&self) -> u64 {
+        if self.step_factor > 1 {
+            self.sizes().count() as u64
+        } else {
+            (((self.max_bytes - self.min_bytes) / self.step_bytes) as u64).saturating_add(1)
         }
     }
 }

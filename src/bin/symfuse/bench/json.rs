@@ -3,18 +3,16 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use symfuse::{Backend, World};
 
-use super::args::name;
+use super::args::{Algo, name};
 use super::{Args, Results, Row};
 
 /// Like nccl-tests, never overwrites earlier results.
 pub fn free_path(wanted: &Path) -> Result<PathBuf> {
-    let folder = wanted.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    ensure!(folder.is_dir(), "-J: there is no folder {}; create it first", folder.display());
-    ensure!(!wanted.is_dir(), "-J: {} is a folder; name a file", wanted.display());
+    super::check_output("-J", wanted)?;
     let numbered = (1u32..).map(|number| wanted.with_added_extension(number.to_string()));
     let is_free = |path: &PathBuf| !fs::metadata(path).is_ok_and(|file| file.len() > 0);
     std::iter::once(wanted.to_owned()).chain(numbered).find(is_free).context("-J: no free file name")
@@ -69,12 +67,15 @@ fn result(results: &Results, row: &Row) -> Value {
         placement
     });
     json!({
-        "size": row.bytes,
-        "count": row.count,
-        "type": name(&row.data_type),
-        "redop": name(&row.op),
-        "root": -1,
-        "out_of_place": out_of_place,
-        "in_place": in_place,
-    })
+           "size": row.bytes,
+           "count": row.count,
+           "type": name(&row.data_type),
+           "redop": name(&row.op),
+           "root": -1,
+    "algorithm": Algo::name_of(row.plan.algorithm),
+    "blocks": row.plan.blocks,
+    "threads": row.plan.threads,
+           "out_of_place": out_of_place,
+           "in_place": in_place,
+       })
 }

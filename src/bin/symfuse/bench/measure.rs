@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use symfuse::{Algorithm, AllReduce, AllReduceOptions, Communicator, ReduceOp, Result, SymBuffer, World};
+use symfuse::{Algorithm, AllReduce, AllReduceOptions, Communicator, Plan, ReduceOp, Result, SymBuffer, World};
 
 use super::Args;
 use crate::reference::{Scalar, reduce_at};
@@ -68,7 +68,8 @@ impl<'a, T: Scalar> Bench<'a, T> {
 
     pub fn prepare(&mut self, op: ReduceOp) -> Result<()> {
         let args = self.args;
-        let ours = AllReduceOptions::new().op(op).algorithm(args.algorithm()).block_threads(args.block_threads);
+        let ours = AllReduceOptions::new().op(op).algorithm(args.algo.algorithm());
+        let ours = args.block_threads.into_iter().fold(ours, AllReduceOptions::block_threads);
         let ours = args.blocks.into_iter().fold(ours, AllReduceOptions::blocks);
         let nccl = args.vs.map(|_| AllReduceOptions::new().op(op).algorithm(Algorithm::Nccl));
         self.op = op;
@@ -78,6 +79,10 @@ impl<'a, T: Scalar> Bench<'a, T> {
             Ok(())
         })?;
         Ok(())
+    }
+
+    pub fn plan(&self, count: usize) -> Option<Plan> {
+        self.ranks[0].collectives[0].plan(count)
     }
 
     pub fn measure(&mut self, count: usize, in_place: bool) -> Result<Timing> {
@@ -117,7 +122,7 @@ impl<'a, T: Scalar> Bench<'a, T> {
     fn check(&mut self, count: usize, in_place: bool) -> Result<u64> {
         let (args, op, size) = (self.args, self.op, self.ranks.len());
         // The switch adds in no stated order, so it gets values whose sum does not depend on it.
-        let random = if args.algorithm() == Algorithm::Multimem { T::random_exact } else { T::random };
+        let random = if args.algo.algorithm() == Algorithm::Multimem { T::random_exact } else { T::random };
         let inputs: Vec<Vec<T>> = self.world.each_with(&mut self.ranks, |_, rank| {
             Ok(iter::repeat_with(|| random(&mut rank.rng)).take(count).collect())
         })?;

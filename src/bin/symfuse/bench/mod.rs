@@ -3,15 +3,18 @@
 mod args;
 mod json;
 mod measure;
+mod plot;
 mod table;
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 pub use args::Args;
 use args::{BackendChoice, DataType, Op};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use measure::{Bench, Timing};
-use symfuse::{Backend, Error, F8E4M3, F8E5M2, Options, World, bf16, f16};
+use symfuse::{Backend, Error, F8E4M3, F8E5M2, Options, Plan, World, bf16, f16};
 
 use crate::reference::Scalar;
 
@@ -24,6 +27,7 @@ struct Row {
     count: usize,
     data_type: DataType,
     op: Op,
+    plan: Plan,
     /// Out of place, then in place.
     placements: [Timing; 2],
 }
@@ -61,10 +65,12 @@ impl Results {
 pub fn run(args: &Args, options: Options) -> Result<()> {
     args.validate()?;
     let json_path = args.json.as_deref().map(json::free_path).transpose()?;
+    args.plot.as_deref().map(plot::check_path).transpose()?;
     let options = if args.timeout == 0 { options } else { options.timeout(Duration::from_secs(args.timeout.into())) };
     let world = open_world(args, &options)?;
 
     let mut results = Results { ranks: args.ranks(), ..Results::default() };
+    let progress = progress_bar(args)?;
     for data_type in args.data_types() {
         let sweep = match data_type {
             DataType::Int8 => sweep::<i8>,
@@ -82,16 +88,36 @@ pub fn run(args: &Args, options: Options) -> Result<()> {
             DataType::F8e4m3 => sweep::<F8E4M3>,
             DataType::F8e5m2 => sweep::<F8E5M2>,
         };
-        sweep(&world, args, data_type, &mut results)?;
+        sweep(&world, args, data_type, &mut results, &progress)?;
     }
+    drop(progress);
     ensure!(!results.rows.is_empty(), "none of the types and operators can run with these flags");
     table::footer(&results)?;
     if let Some(path) = json_path {
         json::write(&path, args, &world, &results)?;
         table::comment(format_args!("Results written to {}", path.display()))?;
     }
+    if let Some(path) = &args.plot {
+        plot::write(path, &world, &results)?;
+        table::comment(format_args!("Plot written to {}", path.display()))?;
+    }
     ensure!(results.failed_checks() == 0, "{} of the checks found wrong elements", results.failed_checks());
     Ok(())
+}
+
+/// Refuses a file that could not be written, before any time is spent.
+fn check_output(flag: &str, file: &Path) -> Result<()> {
+    let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    ensure!(folder.is_dir(), "{flag}: there is no folder {}; create it first", folder.display());
+    ensure!(!file.is_dir(), "{flag}: {} is a folder; name a file", file.display());
+    Ok(())
+}
+
+/// It shows only if standard error is a terminal, and is drawn only between measurements.
+fn progress_bar(args: &Args) -> Result<ProgressBar> {
+    let rows = args.size_count().saturating_mul((args.data_types().count() * args.ops().count()) as u64);
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg:24}")?;
+    Ok(ProgressBar::new(rows).with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
 fn open_world(args: &Args, options: &Options) -> Result<World> {
@@ -119,24 +145,37 @@ fn open_world(args: &Args, options: &Options) -> Result<World> {
     Ok(World::cpu(ranks as usize, options)?)
 }
 
-fn sweep<T: Scalar>(world: &World, args: &Args, data_type: DataType, results: &mut Results) -> Result<()> {
+fn sweep<T: Scalar>(
+    world: &World,
+    args: &Args,
+    data_type: DataType,
+    results: &mut Results,
+    progress: &ProgressBar,
+) -> Result<()> {
+    progress.set_message("preparing");
     let mut bench = Bench::<T>::new(world, args).context("cannot make buffers for -e and -u")?;
     for (op, reduce_op) in args.ops() {
         match bench.prepare(reduce_op) {
             Err(Error::Unsupported(why)) if args.data_type == DataType::All || args.op == Op::All => {
-                table::comment(format_args!("Skipped {} {}: {why}", args::name(&data_type), args::name(&op)))?;
+                progress.suspend(|| {
+                    table::comment(format_args!("Skipped {} {}: {why}", args::name(&data_type), args::name(&op)))
+                })?;
+                progress.inc(args.size_count());
                 continue;
             }
             prepared => prepared?,
         }
         if results.rows.is_empty() {
-            table::header(args, world)?;
+            progress.suspend(|| table::header(args, world))?;
         }
         for size in args.sizes() {
             let count = size / size_of::<T>();
+            progress.set_message(format!("{} {} {size} B", args::name(&data_type), args::name(&op)));
+            let plan = bench.plan(count).context("the algorithm has no plan")?;
             let placements = [bench.measure(count, false)?, bench.measure(count, true)?];
-            let row = Row { bytes: count * size_of::<T>(), count, data_type, op, placements };
-            table::row(results, &row)?;
+            let row = Row { bytes: count * size_of::<T>(), count, data_type, op, plan, placements };
+            progress.suspend(|| table::row(results, &row))?;
+            progress.inc(1);
             results.rows.push(row);
         }
     }

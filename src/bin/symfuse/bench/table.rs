@@ -3,9 +3,9 @@
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write, stdout};
 
-use symfuse::{Backend, World};
+use symfuse::{Backend, Plan, World};
 
-use super::args::name;
+use super::args::{Algo, name};
 use super::{Args, Results, Row};
 
 pub fn comment(text: impl Display) -> io::Result<()> {
@@ -18,7 +18,7 @@ pub fn header(args: &Args, world: &World) -> anyhow::Result<()> {
     } else {
         format!("{}(bytes)", args.step_bytes)
     };
-    let blocks = args.blocks.map_or_else(|| "by size".to_owned(), |blocks| blocks.to_string());
+
     comment(format_args!("symfuse {} all-reduce, algorithm {}", env!("CARGO_PKG_VERSION"), name(&args.algo)))?;
     comment(format_args!(
         "nRanks {} minBytes {} maxBytes {} step: {step} warmup iters: {} iters: {} validation: {} graph: {} unalign: {}",
@@ -31,7 +31,7 @@ pub fn header(args: &Args, world: &World) -> anyhow::Result<()> {
         args.graph_replays,
         args.unalign,
     ))?;
-    comment(format_args!("blocks: {blocks}, threads per block: {}", args.block_threads))?;
+
     comment("")?;
     describe_devices(args, world)?;
     comment("")?;
@@ -49,6 +49,7 @@ pub fn header(args: &Args, world: &World) -> anyhow::Result<()> {
         second += &format!("  {:>7}  {:>6}", "nccl", "ratio").repeat(2);
         third += &format!("  {:>7}  {:>6}", "(us)", "").repeat(2);
     }
+    write!(second, "  {:>9}  {:>6}  {:>7}", "algorithm", "blocks", "threads")?;
     Ok([first, second, third].iter().try_for_each(comment)?)
 }
 
@@ -81,7 +82,7 @@ fn number(value: f64, width: usize) -> String {
     fitting.unwrap_or_else(|| format!("{value:width$.0}"))
 }
 
-/// NCCL's columns come last, so that scripts find nccl-tests' columns where they expect them.
+/// NCCL's columns and the plan come last, so that scripts find nccl-tests' columns where they expect them.
 pub fn row(results: &Results, row: &Row) -> anyhow::Result<()> {
     let mut line =
         format!("{:12}  {:12}  {:>8}  {:>6}  {:6}", row.bytes, row.count, name(&row.data_type), name(&row.op), -1);
@@ -95,7 +96,8 @@ pub fn row(results: &Results, row: &Row) -> anyhow::Result<()> {
             write!(line, "  {}  {}", number(nccl, 7), number(nccl / timing.micros, 6))?;
         }
     }
-    Ok(writeln!(stdout(), "{line}")?)
+    let Plan { algorithm, blocks, threads, .. } = row.plan;
+    Ok(writeln!(stdout(), "{line}  {:>9}  {blocks:6}  {threads:7}", Algo::name_of(algorithm))?)
 }
 
 pub fn footer(results: &Results) -> io::Result<()> {

@@ -1,0 +1,66 @@
+//! Writes inputs and checks outputs on the GPU, one element at a time and with none of the building blocks.
+//!
+//! Each element of each rank is a random level from -8 to 7. The host gives the bits of each level
+//! and of each sum of them, chosen so that sums are exact in any order.
+
+use bytemuck::{Pod, Zeroable};
+use symfuse_kernels::{Block, Coop, DevComm, SymPtr, kernel};
+
+/// Level 0 is this entry of the table, which has twice as many.
+pub const ZERO: usize = 64;
+
+/// The sums of the levels of `ranks` ranks from `first_rank` on.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Pattern {
+    pub address: u64,
+    pub count: u64,
+    pub table: SymPtr<u32>,
+    pub element_bytes: u32,
+    pub first_rank: u32,
+    pub ranks: u32,
+    /// Flipped in every element.
+    pub poison: u32,
+}
+
+impl Pattern {
+    #[inline(always)]
+    unsafe fn for_own_elements(&self, mut visit: impl FnMut(*mut u8, u32)) {
+        let (block, mask) = (Block::this(), u32::MAX >> (32 - 8 * self.element_bytes));
+        let mut index = u64::from(block.index() * block.size() + block.thread_rank());
+        while index < self.count {
+            // Eight ranks take four bits each of one hash.
+            let hash = (index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            let levels =
+                ((hash ^ hash >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32 >> (4 * self.first_rank);
+            let entry = (0..self.ranks).fold(ZERO as u32, |sum, rank| sum + (levels >> (4 * rank) & 15) - 8);
+            let bits = (self.table.local().add(entry as usize).read() ^ self.poison) & mask;
+            visit((self.address + index * u64::from(self.element_bytes)) as *mut u8, bits);
+            index += u64::from(block.count() * block.size());
+        }
+    }
+}
+
+kernel! {
+    pub unsafe fn write_pattern(_comm: DevComm, pattern: Pattern) {
+        pattern.for_own_elements(|element, bits| match pattern.element_bytes {
+            1 => element.write(bits as u8),
+            2 => element.cast::<u16>().write(bits as u16),
+            _ => element.cast::<u32>().write(bits),
+        });
+    }
+
+    /// Sets `wrong` if any element differs.
+    pub unsafe fn check_pattern(_comm: DevComm, pattern: Pattern, wrong: SymPtr<u32>) {
+        pattern.for_own_elements(|element, bits| {
+            let found = match pattern.element_bytes {
+                1 => element.read().into(),
+                2 => element.cast::<u16>().read().into(),
+                _ => element.cast::<u32>().read(),
+            };
+            if found != bits {
+                wrong.local().write(1);
+            }
+        });
+    }
+}

@@ -1,0 +1,225 @@
+//! An out-of-place sum on every rank, in a graph, with the same buffers for every call.
+
+use anyhow::{Result, ensure};
+use symfuse::cudarc::driver::{CudaSlice, DevicePtr, result};
+use symfuse::{Algorithm, AllReduce, AllReduceOptions, Communicator, Grid, Requirements, SymBuffer, World, bf16};
+use symfuse_benchmark_kernels::empty;
+
+use crate::PTX;
+use crate::job::Setting;
+use crate::pattern::{Element, Patterns, Sums};
+use crate::results::{AllReduceCall, Ceiling, Contender, Message, Results};
+use crate::rivals::{self, CppKernel, HEADERS, NcclAllReduce, arguments};
+use crate::timing::{self, Samples};
+
+pub const RANKS: [u32; 3] = [2, 4, 8];
+pub const SMALLEST: usize = 1 << 10;
+pub const LARGEST: usize = 256 << 20;
+
+/// The most blocks that any contender gives a rank.
+pub fn block_budget(ranks: u32) -> u32 {
+    128 / ranks
+}
+
+/// One rank's part of a measurement.
+struct Timed {
+    message: Message,
+    contender: Contender,
+    setting: String,
+    samples: Samples,
+    right: bool,
+}
+
+/// One rank's buffers of one element type, and what it has measured.
+struct Rank<'a> {
+    comm: &'a Communicator,
+    patterns: &'a Patterns,
+    element: Element,
+    calls: Vec<Timed>,
+    enqueues: Vec<Timed>,
+}
+
+/// Every setting times `ncclAllReduce` on windows. The default one times all the rest too.
+pub fn measure(world: &World, setting: &Setting, results: &mut Results) -> Result<()> {
+    let (nccl, patterns) = (NcclAllReduce::find()?, world.each(Patterns::new)?);
+    measure_element::<f32>(world, &patterns, &nccl, setting, Element::F32, results)?;
+    measure_element::<bf16>(world, &patterns, &nccl, setting, Element::Bf16, results)?;
+    if *setting == Setting::default() {
+        results.ceilings.push(ceiling(world, &patterns)?);
+    }
+    Ok(())
+}
+
+fn measure_element<T: symfuse::Element>(
+    world: &World,
+    patterns: &[Patterns],
+    nccl: &NcclAllReduce,
+    setting: &Setting,
+    element: Element,
+    results: &mut Results,
+) -> Result<()> {
+    let load_cpp = || rivals::load_kernels(&world.ranks()[0])?.kernel(&format!("all_reduce_{}", element.name()));
+    let mut cpp = (*setting == Setting::default()).then(load_cpp).transpose()?;
+    cpp.iter_mut().for_each(|cpp| cpp.starts_early = true);
+    let ranks = world.each_with(patterns, |comm, patterns| {
+        let mut rank = Rank { comm, patterns, element, calls: Vec::new(), enqueues: Vec::new() };
+        let mut windows = [comm.alloc::<T>(LARGEST / size_of::<T>())?, comm.alloc(LARGEST / size_of::<T>())?];
+        let addresses = windows.each_ref().map(|window| address_of(comm, &window.cuda_view().expect("a GPU rank")));
+        rank.nccl(nccl, addresses, &setting.to_string(), setting.largest())?;
+        if let Some(cpp) = &cpp {
+            rank.symfuse(&mut windows, addresses)?;
+            rank.nccl_blocks(cpp, &windows, addresses)?;
+            let plain = plain_buffers(comm)?;
+            rank.nccl(nccl, plain.each_ref().map(|buffer| address_of(comm, buffer)), "plain buffers", LARGEST)?;
+        }
+        comm.host_barrier()?;
+        Ok([rank.calls, rank.enqueues])
+    })?;
+    for (kind, list) in [&mut results.all_reduces, &mut results.enqueues].into_iter().enumerate() {
+        for (index, Timed { message, contender, setting, .. }) in ranks[0][kind].iter().enumerate() {
+            let parts = || ranks.iter().map(|rank| &rank[kind][index]);
+            ensure!(parts().all(|part| part.right), "{contender:?} with {setting} gave a wrong result for {message:?}");
+            let micros = timing::summarise(&parts().map(|part| part.samples.clone()).collect::<Vec<_>>());
+            list.push(AllReduceCall { message: *message, contender: *contender, setting: setting.clone(), micros });
+        }
+    }
+    Ok(())
+}
+
+fn address_of<T>(comm: &Communicator, buffer: &impl DevicePtr<T>) -> u64 {
+    buffer.device_ptr(&comm.stream().expect("a GPU rank")).0
+}
+
+fn plain_buffers(comm: &Communicator) -> symfuse::Result<[CudaSlice<u8>; 2]> {
+    let stream = comm.stream().expect("a GPU rank");
+    comm.host_barrier()?;
+    let buffers = [stream.alloc_zeros(LARGEST)?, stream.alloc_zeros(LARGEST)?];
+    comm.host_barrier().map(|()| buffers)
+}
+
+fn sizes(largest: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some(SMALLEST), |bytes| Some(4 * bytes)).take_while(move |&bytes| bytes <= largest)
+}
+
+impl Rank<'_> {
+    fn nccl(
+        &mut self,
+        nccl: &NcclAllReduce,
+        addresses: [u64; 2],
+        setting: &str,
+        largest: usize,
+    ) -> symfuse::Result<()> {
+        for bytes in sizes(largest) {
+            // SAFETY: the buffers hold the largest message, and all ranks go through the same sizes.
+            let call = unsafe { nccl.sum(self.comm, self.element, addresses, bytes / self.element.bytes()) };
+            self.time(Contender::NcclAllReduce, setting.to_owned(), bytes, addresses, call)?;
+        }
+        Ok(())
+    }
+
+    fn symfuse<T: symfuse::Element>(
+        &mut self,
+        [send, recv]: &mut [SymBuffer<T>; 2],
+        addresses: [u64; 2],
+    ) -> symfuse::Result<()> {
+        for algorithm in [Algorithm::Lsa, Algorithm::OneShot, Algorithm::TwoShot, Algorithm::Pull] {
+            let mut all_reduce = AllReduce::new(self.comm, &AllReduceOptions::new().algorithm(algorithm))?;
+            let (contender, largest) = if algorithm == Algorithm::Lsa {
+                (Contender::Symfuse, LARGEST)
+            } else {
+                (Contender::SymfuseForced, 4 << 20)
+            };
+            for bytes in sizes(largest) {
+                let count = bytes / size_of::<T>();
+                let plan = all_reduce.plan(count).expect("a kernel of symfuse");
+                let setting = format!("{:?} on {} blocks of {} threads", plan.algorithm, plan.blocks, plan.threads);
+                self.time(contender, setting, bytes, addresses, || {
+                    all_reduce.run(send.slice(..count)?, recv.slice_mut(..count)?)
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Few blocks start sooner and many move more, so it gets the best of several grids.
+    fn nccl_blocks<T: symfuse::Element>(
+        &mut self,
+        cpp: &CppKernel,
+        windows: &[SymBuffer<T>; 2],
+        addresses: [u64; 2],
+    ) -> symfuse::Result<()> {
+        let (comm, budget) = (self.comm, block_budget(self.comm.size()));
+        let dev_comm = comm.device_communicator(Requirements::new(budget).nccl_headers(HEADERS))?;
+        let nccl_comm = dev_comm.nccl_bytes().expect("a GPU rank");
+        let [send, recv] = windows.each_ref().map(|window| rivals::sym_ptr(window, 0));
+        for bytes in sizes(LARGEST) {
+            let per_rank = bytes / comm.size() as usize;
+            let mut grids =
+                [32 << 10, 8 << 10, 2 << 10].map(|per_block| (per_rank / per_block).clamp(1, budget as usize)).to_vec();
+            grids.dedup();
+            for blocks in grids {
+                let share = per_rank / blocks / size_of::<T>();
+                // SAFETY: the shares cover the message, and all ranks launch alike.
+                let call =
+                    || unsafe { cpp.launch(comm, blocks as u32, 512, arguments!(nccl_comm[0], send, recv, share)) };
+                self.time(Contender::NcclBlocks, format!("{blocks} blocks of 512 threads"), bytes, addresses, call)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Times and checks one size.
+    fn time(
+        &mut self,
+        contender: Contender,
+        setting: String,
+        bytes: usize,
+        [send, recv]: [u64; 2],
+        mut call: impl FnMut() -> symfuse::Result<()>,
+    ) -> symfuse::Result<()> {
+        let Self { comm, patterns, element, .. } = *self;
+        let (count, message) = (bytes / element.bytes(), Message { ranks: comm.size(), element, bytes });
+        let output = Sums { address: recv, count, of: 0..comm.size() };
+        // SAFETY: the buffers are this rank's and outlive the graph. The host barriers keep the
+        // patterns' kernels, which fill the GPU, apart from the all-reduces.
+        let (samples, right) = unsafe {
+            patterns.write(element, &Sums { address: send, count, of: comm.rank()..comm.rank() + 1 })?;
+            comm.host_barrier()?;
+            // NCCL connects its ranks in a first call, which it cannot do during a capture.
+            call()?;
+            comm.host_barrier()?;
+            patterns.poison(element, &output)?;
+            let samples = timing::in_graph(comm, (LARGEST / bytes).clamp(4, 200) as u32, &mut call)?;
+            (samples, patterns.are_right(element, &output)?)
+        };
+        if bytes == SMALLEST && matches!(contender, Contender::Symfuse | Contender::NcclAllReduce) {
+            let samples = timing::on_host(comm, call)?;
+            self.enqueues.push(Timed { message, contender, setting: setting.clone(), samples, right });
+        }
+        self.calls.push(Timed { message, contender, setting, samples, right });
+        Ok(())
+    }
+}
+
+fn ceiling(world: &World, patterns: &[Patterns]) -> Result<Ceiling> {
+    let samples = world.each_with(patterns, |comm, patterns| {
+        let (function, buffers) = (comm.load(empty, PTX)?, plain_buffers(comm)?);
+        let ([from, to], stream) =
+            (buffers.each_ref().map(|buffer| address_of(comm, buffer)), comm.stream().expect("a GPU rank"));
+        // SAFETY: the buffers are this rank's, and they and the function outlive the graphs.
+        unsafe {
+            patterns.write(Element::F32, &Sums { address: from, count: LARGEST / 4, of: 0..1 })?;
+            let copy = || {
+                if comm.rank() == 0 { result::memcpy_dtod_async(to, from, LARGEST, stream.cu_stream()) } else { Ok(()) }
+            };
+            let copies = timing::in_graph(comm, 8, || Ok(copy()?))?;
+            Ok((copies, timing::in_graph(comm, 200, || function.launch(&patterns.dev_comm, Grid::new(1, 32), ()))?))
+        }
+    })?;
+    let (copies, launches): (Vec<_>, Vec<_>) = samples.into_iter().unzip();
+    Ok(Ceiling {
+        ranks: world.ranks().len() as u32,
+        copy: timing::summarise(&copies[..1]),
+        launch: timing::summarise(&launches),
+    })
+}

@@ -1,0 +1,138 @@
+//! What was measured, as `results.json` holds it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::pattern::Element;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Results {
+    pub card: String,
+    pub nccl: String,
+    pub blocks: Vec<BlockCall>,
+    pub all_reduces: Vec<AllReduceCall>,
+    /// The host's time to enqueue one call.
+    pub enqueues: Vec<AllReduceCall>,
+    pub ceilings: Vec<Ceiling>,
+}
+
+/// Microseconds per call, over the samples.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Micros {
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Layout {
+    /// Aligned, on 16 blocks.
+    Aligned,
+    /// Aligned, on four blocks per multiprocessor.
+    FullGrid,
+    /// The destinations are off by one element, on 16 blocks.
+    Skewed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BlockKernel {
+    Symfuse,
+    SymfuseHalfUnroll,
+    SymfuseBulk,
+    NcclHalfUnroll,
+    NcclDefaultUnroll,
+    NcclDoubleUnroll,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cell {
+    pub layout: Layout,
+    pub element: Element,
+    pub sources: u32,
+    pub destinations: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct BlockCall {
+    pub cell: Cell,
+    pub kernel: BlockKernel,
+    /// Read plus written.
+    pub bytes: u64,
+    pub micros: Micros,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Contender {
+    /// With its default options.
+    Symfuse,
+    /// With one algorithm for all sizes, to check the tuning table.
+    SymfuseForced,
+    /// The all-reduce made of NCCL's C++ blocks.
+    NcclBlocks,
+    NcclAllReduce,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    pub ranks: u32,
+    pub element: Element,
+    pub bytes: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct AllReduceCall {
+    pub message: Message,
+    pub contender: Contender,
+    /// The algorithm, grid or environment.
+    pub setting: String,
+    pub micros: Micros,
+}
+
+/// The limits of the card, with this many ranks.
+#[derive(Serialize, Deserialize)]
+pub struct Ceiling {
+    pub ranks: u32,
+    /// The driver's copy of the largest message, for one rank.
+    pub copy: Micros,
+    /// An empty kernel on every rank.
+    pub launch: Micros,
+}
+
+impl BlockCall {
+    pub fn gigabytes_per_second(&self) -> f64 {
+        self.bytes as f64 / self.micros.median / 1e3
+    }
+}
+
+impl Results {
+    pub fn add(&mut self, other: Self) {
+        (self.card, self.nccl) = (other.card, other.nccl);
+        self.blocks.extend(other.blocks);
+        self.all_reduces.extend(other.all_reduces);
+        self.enqueues.extend(other.enqueues);
+        self.ceilings.extend(other.ceilings);
+    }
+
+    /// The best GB/s of any of `kernels`, or NaN if none was measured.
+    pub fn rate(&self, cell: Cell, kernels: &[BlockKernel]) -> f64 {
+        let calls = self.blocks.iter().filter(|call| call.cell == cell && kernels.contains(&call.kernel));
+        calls.map(BlockCall::gigabytes_per_second).fold(f64::NAN, f64::max)
+    }
+
+    /// The time at the contender's best setting, or NaN if it was not measured.
+    pub fn time(&self, message: Message, contender: Contender) -> f64 {
+        best_time(&self.all_reduces, message, contender)
+    }
+
+    /// The messages that symfuse was timed on.
+    pub fn messages(&self) -> impl Iterator<Item = Message> {
+        self.all_reduces.iter().filter(|call| call.contender == Contender::Symfuse).map(|call| call.message)
+    }
+}
+
+pub fn best_time(calls: &[AllReduceCall], message: Message, contender: Contender) -> f64 {
+    let calls = calls.iter().filter(|call| call.message == message && call.contender == contender);
+    calls.map(|call| call.micros.median).fold(f64::NAN, f64::min)
+}

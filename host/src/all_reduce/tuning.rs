@@ -1,0 +1,73 @@
+//! Which algorithm and grid a call gets. The choice depends only on what all ranks share.
+
+use super::{Algorithm, AllReduceOptions};
+
+const KIB: usize = 1 << 10;
+
+struct Row {
+    /// It holds for up to this many ranks.
+    ranks: u32,
+    /// The largest message for one shot.
+    one_shot: usize,
+    /// The largest for two. Beyond it the packets' doubled bytes cost more than a pull's two barriers.
+    two_shots: usize,
+    /// Where all ranks are on one GPU, more threads per block overload its memory and slow a pull down.
+    one_gpu_threads: u32,
+}
+
+const TABLE: [Row; 4] = [
+    Row { ranks: 2, one_shot: 128 * KIB, two_shots: 256 * KIB, one_gpu_threads: 256 },
+    Row { ranks: 4, one_shot: 64 * KIB, two_shots: 256 * KIB, one_gpu_threads: 256 },
+    Row { ranks: 8, one_shot: 16 * KIB, two_shots: 128 * KIB, one_gpu_threads: 160 },
+    Row { ranks: u32::MAX, one_shot: 4 * KIB, two_shots: 128 * KIB, one_gpu_threads: 256 },
+];
+
+/// The most threads per block that leave the kernels all the registers they want.
+pub const FULL_BLOCK: u32 = 512;
+/// A call is spread over more blocks before they get more threads than this.
+const SMALL_BLOCK: u32 = 128;
+const WARP: u32 = 32;
+
+/// What one call of an [`AllReduce`](crate::AllReduce) launches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The algorithm, which is never [`Algorithm::Lsa`].
+    pub algorithm: Algorithm,
+    /// The blocks on each rank.
+    pub blocks: u32,
+    /// The threads in each block.
+    pub threads: u32,
+}
+
+/// What all ranks have agreed on.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub ranks: u32,
+    pub on_one_gpu: bool,
+    pub blocks: u32,
+    /// A push is quickest on a grid that lets the next kernel start early.
+    pub push_blocks: u32,
+}
+
+pub fn plan(options: &AllReduceOptions, limits: Limits, bytes: usize) -> Plan {
+    let ranks = limits.ranks;
+    let row = &TABLE[TABLE.partition_point(|row| row.ranks < ranks)];
+    let algorithm = match options.algorithm {
+        Algorithm::Lsa if bytes <= row.one_shot => Algorithm::OneShot,
+        Algorithm::Lsa if bytes <= row.two_shots => Algorithm::TwoShot,
+        Algorithm::Lsa => Algorithm::Pull,
+        chosen => chosen,
+    };
+    // Enough threads for each to take one step.
+    let (bytes_per_thread, max_blocks, max_threads) = match algorithm {
+        Algorithm::OneShot => (8, limits.push_blocks, FULL_BLOCK),
+        Algorithm::TwoShot => (8 * ranks, limits.push_blocks, FULL_BLOCK),
+        _ => (32 * ranks, limits.blocks, if limits.on_one_gpu { row.one_gpu_threads } else { FULL_BLOCK }),
+    };
+    let useful = u32::try_from(bytes.div_ceil(bytes_per_thread as usize)).unwrap_or(u32::MAX);
+    let blocks = options.blocks.unwrap_or(useful.div_ceil(options.threads.unwrap_or(SMALL_BLOCK)).clamp(1, max_blocks));
+    let threads =
+        options.threads.unwrap_or(useful.div_ceil(blocks).clamp(SMALL_BLOCK, max_threads).next_multiple_of(WARP));
+    Plan { algorithm, blocks, threads }
+}

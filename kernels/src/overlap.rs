@@ -1,0 +1,24 @@
+//! Starting a kernel while the one before it still runs, which hides the launch's latency.
+
+use crate::arch::thread;
+use crate::{Block, DevComm};
+
+/// Waits until the stream's earlier kernels have ended and their writes are visible.
+///
+/// A kernel that has this call may start before then, and so may the next one: CUDA calls that
+/// programmatic dependent launch. Before sm_90, and on the CPU back end, kernels start in turn and
+/// the call does nothing.
+///
+/// # Safety
+///
+/// Every thread of the kernel makes the call, before it touches global memory or opens a barrier or a mailbox.
+#[doc(alias = "cudaGridDependencySynchronize")]
+#[inline(always)]
+pub unsafe fn await_earlier_kernels(comm: &DevComm) {
+    let is_small = Block::this().count() <= comm.0.small_grid;
+    thread::await_earlier_kernels();
+    // The next kernel holds its place while it waits, and a peer that shares the GPU may still need one.
+    if is_small {
+        thread::let_next_kernel_start();
+    }
+}

@@ -1,0 +1,119 @@
+//! The all-reduce's algorithms: how they follow each other, what they ask of the links, and how they give up.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use symfuse::{Algorithm, AllReduce, AllReduceOptions, Communicator, SymBuffer};
+
+use crate::all_reduce::LSA;
+use crate::barrier::PATIENCE;
+use crate::harness::{BOTH, CPU, Outcome, Suite, Target, assert_error, tests};
+
+pub fn register(suite: &mut Suite) {
+    tests!(suite, BOTH, sizes_mix_with_no_host_sync, all_ranks_plan_alike, a_push_names_a_missing_rank);
+    tests!(suite, CPU, remote_bytes_and_trips_follow_their_formulas);
+}
+
+/// Each call works in place on what the calls before it wrote, so none may start too early.
+fn sizes_mix_with_no_host_sync(target: Target) -> Outcome {
+    const LEN: usize = 1 << 18;
+    // Each call multiplies by the number of ranks, and an f64 has room for 300 such steps exactly.
+    let (calls, passes) = if target == Target::Cpu { (40, 2) } else { (300, 20) };
+    for ranks in [2, 4, 8] {
+        let rng = &mut Rng::with_seed(70);
+        let mut range = || {
+            let (start, count) = (rng.usize(..64), rng.usize(..=LEN - 64) >> rng.u32(..10));
+            start..start + count
+        };
+        let (ranges, mut uses) = ((0..calls).map(|_| range()).collect::<Vec<_>>(), vec![0; LEN]);
+        ranges.iter().flat_map(Clone::clone).for_each(|index| uses[index] += 1);
+
+        target.world(ranks)?.each(|comm| {
+            let (mut data, mut all_reduce) = (comm.alloc::<f64>(LEN)?, AllReduce::new(comm, &AllReduceOptions::new())?);
+            let planned: Vec<_> = ranges.iter().map(|range| all_reduce.plan(range.len()).unwrap().algorithm).collect();
+            assert!(LSA.iter().all(|algorithm| planned.contains(algorithm)));
+            let mut run_all = |data: &mut SymBuffer<f64>| {
+                ranges.iter().try_for_each(|range| all_reduce.run_in_place(data.slice_mut(range.clone())?))
+            };
+            let mut graph = comm.capture(|| run_all(&mut data))?;
+            for pass in 0..passes {
+                let input = |index: usize| (index + pass + 1) as f64;
+                data.write(&(0..LEN).map(input).collect::<Vec<_>>())?;
+                // SAFETY: the buffer and the all-reduce are alive, and all ranks replay.
+                if pass % 2 == 0 { unsafe { graph.launch() } } else { run_all(&mut data) }?;
+                let expected = (0..LEN).map(|index| input(index) * (ranks as f64).powi(uses[index]));
+                assert!(data.read()?.into_iter().eq(expected), "pass {pass} on rank {} of {ranks}", comm.rank());
+            }
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+fn all_ranks_plan_alike(target: Target) -> Outcome {
+    let plans = target.world(8)?.each(|comm| {
+        let all_reduce = AllReduce::<f32>::new(comm, &AllReduceOptions::new())?;
+        assert!((1..64 << 20).contains(&all_reduce.scratch_bytes()));
+        Ok([0, 4096, 4097, 32_768, 32_769, usize::MAX].map(|count| all_reduce.plan(count).unwrap()))
+    })?;
+    assert!(plans.iter().all(|plan| *plan == plans[0]));
+    let [one_shot, two_shot, pull] = LSA;
+    assert_eq!(plans[0].map(|plan| plan.algorithm), [one_shot, one_shot, two_shot, two_shot, pull, pull]);
+    Ok(())
+}
+
+/// Rank 1 launches only after the others have given up.
+fn a_push_names_a_missing_rank(target: Target) -> Outcome {
+    for algorithm in [Algorithm::OneShot, Algorithm::TwoShot] {
+        let set_up = |comm: &Communicator| {
+            Ok((comm.alloc::<u32>(4000)?, AllReduce::new(comm, &AllReduceOptions::new().algorithm(algorithm))?))
+        };
+        // Loading can take longer than the short timeout, unless the driver has the kernel in its cache.
+        target.world(3)?.each(set_up)?;
+        let world = target.new_world(3, PATIENCE)?;
+        let mut ready = world.each(set_up)?;
+        let mut run = |rank: usize, calls: u32| {
+            let (data, all_reduce) = &mut ready[rank];
+            (0..calls).try_for_each(|_| all_reduce.run_in_place(&mut *data))
+        };
+
+        let start = Instant::now();
+        // The calls behind the first must neither wait again nor pass for its packets.
+        [0, 2].into_iter().try_for_each(|rank| run(rank, 50))?;
+        for rank in [0, 2] {
+            assert_error(world.ranks()[rank].synchronize(), &["rank 1 did not reach barrier or mailbox"]);
+        }
+        assert!(start.elapsed() >= PATIENCE && start.elapsed() < 25 * PATIENCE, "waited {:?}", start.elapsed());
+        // With one shot, its first call may still find what the others sent.
+        assert_error(run(1, 2).and_then(|()| world.ranks()[1].synchronize()), &["rank 0 did not reach"]);
+    }
+    Ok(())
+}
+
+fn remote_bytes_and_trips_follow_their_formulas(target: Target) -> Outcome {
+    const BLOCKS: u64 = 2;
+    for ranks in [2, 3, 4, 8] {
+        // One step for each thread of a pull. A push of that size takes several rounds.
+        let (peers, bytes) = (ranks - 1, BLOCKS * 32 * ranks * if ranks == 2 { 64 } else { 32 });
+        let (shares, flags) = (peers * bytes / ranks, 2 * BLOCKS * peers * 4);
+        let one_shot_rounds = bytes / (BLOCKS * 32 * 8);
+        let formulas = [
+            (Algorithm::OneShot, [0, 2 * peers * bytes, one_shot_rounds]),
+            (Algorithm::TwoShot, [0, 4 * shares, 2 * one_shot_rounds / ranks]),
+            // A flag in, a load and its answer, a store and its answer, and a flag out.
+            (Algorithm::Pull, [shares, shares + flags, 6]),
+        ];
+        for (algorithm, formula) in formulas {
+            target.new_world(ranks as usize, Duration::from_secs(60))?.each(|comm| {
+                let options = AllReduceOptions::new().algorithm(algorithm).blocks(BLOCKS as u32).block_threads(32);
+                let mut data = comm.alloc::<u8>(bytes as usize)?;
+                AllReduce::new(comm, &options)?.run_in_place(&mut data)?;
+                comm.synchronize()?;
+                let traffic = comm.remote_traffic().map(|traffic| [traffic.loaded, traffic.stored, traffic.trips]);
+                assert_eq!(traffic, Some(formula), "{algorithm:?} on {ranks} ranks");
+                Ok(())
+            })?;
+        }
+    }
+    Ok(())
+}

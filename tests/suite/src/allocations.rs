@@ -1,0 +1,48 @@
+//! An eager call allocates nothing.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use symfuse::{AllReduce, AllReduceOptions};
+
+use crate::harness::{GPU, Outcome, Suite, Target, tests};
+
+pub fn register(suite: &mut Suite) {
+    tests!(suite, GPU, an_eager_call_makes_none);
+}
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: the system's allocator does all the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the same contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+fn an_eager_call_makes_none(target: Target) -> Outcome {
+    target.world(4)?.each(|comm| {
+        let (mut data, mut all_reduce) = (comm.alloc::<f32>(1 << 20)?, AllReduce::new(comm, &AllReduceOptions::new())?);
+        // A process's first launch looks up the driver's function.
+        all_reduce.run_in_place(&mut data)?;
+        let before = ALLOCATIONS.get();
+        (0..=20).try_for_each(|power| all_reduce.run_in_place(data.slice_mut(..1 << power)?))?;
+        assert!(before > 0 && ALLOCATIONS.get() == before, "{} allocations", ALLOCATIONS.get() - before);
+        comm.synchronize()
+    })?;
+    Ok(())
+}
