@@ -126,6 +126,7 @@ fn bad_flags_are_named_and_nothing_is_written() {
         ("-e 100000G", "buffers for -e"),
         ("--plot out.png", "end the name out.png in .svg"),
         ("--plot missing/out.svg", "--plot: there is no folder missing"),
+        ("--plot out.json", "name the same file"),
         ("--vs nccl", "--vs nccl needs a GPU"),
         ("--backend gpu", "no GPU"),
         ("--algo multimem -d int8 -b 8 -e 8", "cannot add i8"),

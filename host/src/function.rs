@@ -93,7 +93,9 @@ impl<A: Args> Function<A> {
         self.check(dev_comm, grid)?;
         match &self.rank.device {
             // SAFETY: the same contract.
-            Device::Gpu(gpu) => unsafe { self.enqueue(&gpu.stream(), dev_comm, grid, args) },
+            Device::Gpu(gpu) => unsafe {
+                self.enqueue(&gpu.stream(), dev_comm, grid, gpu.overlap().has_room_for(grid.totals()?.0), args)
+            },
             Device::Cpu(cpu) => {
                 let (entry, comm) = (self.kernel.cpu_entry(), dev_comm.handle());
                 // SAFETY: the same contract.
@@ -119,10 +121,11 @@ impl<A: Args> Function<A> {
         grid: Grid,
         args: A,
     ) -> Result<()> {
-        self.rank.gpu("a CUDA stream")?.check_stream(stream)?;
+        let gpu = self.rank.gpu("a CUDA stream")?;
+        gpu.check_stream(stream)?;
         self.check(dev_comm, grid)?;
         // SAFETY: the same contract.
-        unsafe { self.enqueue(stream, dev_comm, grid, args) }
+        unsafe { self.enqueue(stream, dev_comm, grid, gpu.overlap().has_room_for_any(), args) }
     }
 
     /// How many blocks of `threads` threads each rank can have running while all others do too.
@@ -158,14 +161,19 @@ impl<A: Args> Function<A> {
         self.rank.check_health()
     }
 
-    unsafe fn enqueue(&self, stream: &CudaStream, dev_comm: &DeviceCommunicator, grid: Grid, args: A) -> Result<()> {
+    unsafe fn enqueue(
+        &self,
+        stream: &CudaStream,
+        dev_comm: &DeviceCommunicator,
+        grid: Grid,
+        has_room: bool,
+        args: A,
+    ) -> Result<()> {
         let entry =
             self.entry.as_ref().ok_or_else(|| Error::Unsupported("the kernel is not loaded on a GPU".to_owned()))?;
-        let may_start_early = self.rank.gpu("a CUDA stream")?.overlap().admit(grid.totals()?.0);
+
         // SAFETY: `kernel!` gave the entry these parameters; the caller keeps the rest of the contract.
-        args.with_addresses(&dev_comm.handle(), |addresses| unsafe {
-            entry.launch(stream, grid, may_start_early, addresses)
-        })
+        args.with_addresses(&dev_comm.handle(), |addresses| unsafe { entry.launch(stream, grid, has_room, addresses) })
     }
 }
 

@@ -50,7 +50,7 @@ impl Graph {
         match &self.recording {
             Recording::Gpu(graph) => {
                 let gpu = self.rank.gpu("a CUDA graph")?;
-                gpu.overlap().admit_graph();
+                gpu.overlap().has_room_for_any();
                 graph.launch(&gpu.stream())
             }
             Recording::Cpu(jobs) => jobs.iter().try_for_each(cpu::Job::replay),

@@ -65,8 +65,7 @@ impl Ptx {
         let mut parts = text.split(ENTRY);
         let (mut module, mut found) = (parts.next().unwrap_or("").to_owned(), false);
         for part in parts {
-            // Functions and variables may follow an entry. Only a body's own brace starts a line.
-            let (kernel, rest) = part.split_at(part.find("\n}").map_or(part.len(), |brace| brace + 2));
+            let (kernel, rest) = split_after_body(part);
             if kernel.strip_prefix(entry).is_some_and(|signature| signature.starts_with('(')) {
                 found = true;
                 module += ENTRY;
@@ -81,6 +80,16 @@ impl Ptx {
         }
         Ok(module)
     }
+}
+
+/// Functions and variables may follow an entry. Only a body's own brace starts a line.
+fn split_after_body(entry: &str) -> (&str, &str) {
+    entry.split_at(entry.find("\n}").map_or(entry.len(), |brace| brace + 2))
+}
+
+/// Whether a module's one entry does so itself. The module's functions may be other kernels'.
+pub(crate) fn awaits_earlier_kernels(module: &str) -> bool {
+    module.split_once(ENTRY).is_some_and(|(_, entry)| split_after_body(entry).0.contains("griddepcontrol.wait"))
 }
 
 /// Whether a module uses its fault sink, or has any other variable in global memory.
@@ -130,6 +139,14 @@ mod tests {
         assert_eq!(uses_variables(&module), cfg!(feature = "checks"));
         assert!(uses_variables(&(module + "\n.global .align 4 .b8 COUNTER[4];")));
         assert!(uses_variables(&READY_MADE_PTX.extract((9, 0), "symfuse_all_reduce_multimem_sum_f16", None).unwrap()));
+    }
+
+    #[test]
+    fn only_a_wait_in_the_entry_itself_counts() {
+        assert!(awaits_earlier_kernels(&READY_MADE_PTX.extract((9, 0), SUM, None).unwrap()));
+        let (never_waits, helper) =
+            (READY_MADE_PTX.extract((8, 0), SUM, None).unwrap(), ".func f()\n{\ngriddepcontrol.wait;\n}");
+        assert!(!awaits_earlier_kernels(&format!("{helper}\n{never_waits}\n{helper}")));
     }
 
     #[test]

@@ -8,7 +8,9 @@
 //! - The group is [`Block::this`], with any unroll.
 //! - There is a barrier or a mailbox for each block, and all blocks of all ranks can run at the same time.
 //! - `send` and `recv` are valid for `count` elements, and are the same range or disjoint.
-//! - The kernel has not touched global memory yet: each body calls [`await_earlier_kernels`].
+//! - Each body calls [`await_earlier_kernels`], so the kernel may start early. If it touches global
+//!   memory before the body, it makes that call itself first.
+//! - Earlier kernels, not this one, wrote `send` and last used `recv`: a block works on any part of them.
 
 use crate::arch::thread;
 use crate::reduce_copy::{Turn, reduce_copy};

@@ -116,10 +116,13 @@ macro_rules! pointers {
             #[inline(always)]
             fn address(self) -> u64 {
                 let $pointer = self;
-                $address }
+                $address
+            }
 
- #[inline(always)]
- fn pinned_at(self, offset: u64) -> Self { $from_address(thread::pinned(self.address().wrapping_add(offset))) }
+            #[inline(always)]
+            fn pinned_at(self, offset: u64) -> Self {
+                $from_address(thread::pinned(self.address().wrapping_add(offset)))
+            }
         }
     )*};
 }

@@ -21,8 +21,7 @@ pub struct CppModule(sys::CUmodule);
 
 pub struct CppKernel {
     function: sys::CUfunction,
-    /// Set it only for a kernel that calls `cudaGridDependencySynchronize`.
-    pub starts_early: bool,
+    starts_early: bool,
 }
 
 // SAFETY: a function handle may be used from any thread.
@@ -54,6 +53,12 @@ impl CppModule {
 }
 
 impl CppKernel {
+    /// Only for a kernel that calls `cudaGridDependencySynchronize`.
+    #[allow(dead_code, reason = "the tests have no such kernel")]
+    pub fn starting_early(&self, starts_early: bool) -> Self {
+        Self { starts_early, ..*self }
+    }
+
     /// # Safety
     ///
     /// `arguments` are the kernel's, and in range.

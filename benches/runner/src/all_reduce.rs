@@ -59,8 +59,8 @@ fn measure_element<T: symfuse::Element>(
     results: &mut Results,
 ) -> Result<()> {
     let load_cpp = || rivals::load_kernels(&world.ranks()[0])?.kernel(&format!("all_reduce_{}", element.name()));
-    let mut cpp = (*setting == Setting::default()).then(load_cpp).transpose()?;
-    cpp.iter_mut().for_each(|cpp| cpp.starts_early = true);
+    let cpp = (*setting == Setting::default()).then(load_cpp).transpose()?;
+
     let ranks = world.each_with(patterns, |comm, patterns| {
         let mut rank = Rank { comm, patterns, element, calls: Vec::new(), enqueues: Vec::new() };
         let mut windows = [comm.alloc::<T>(LARGEST / size_of::<T>())?, comm.alloc(LARGEST / size_of::<T>())?];
@@ -141,7 +141,8 @@ impl Rank<'_> {
         Ok(())
     }
 
-    /// Few blocks start sooner and many move more, so it gets the best of several grids.
+    /// Few blocks start sooner and many move more, so it gets the best of several grids, with each of
+    /// symfuse's block sizes, started early and not.
     fn nccl_blocks<T: symfuse::Element>(
         &mut self,
         cpp: &CppKernel,
@@ -157,12 +158,22 @@ impl Rank<'_> {
             let mut grids =
                 [32 << 10, 8 << 10, 2 << 10].map(|per_block| (per_rank / per_block).clamp(1, budget as usize)).to_vec();
             grids.dedup();
-            for blocks in grids {
+            let launches = [160, 256, 512].into_iter().flat_map(|threads| [(threads, false), (threads, true)]);
+            for (blocks, (threads, starts_early)) in
+                grids.into_iter().flat_map(|blocks| launches.clone().map(move |launch| (blocks, launch)))
+            {
+                let cpp = cpp.starting_early(starts_early);
                 let share = per_rank / blocks / size_of::<T>();
                 // SAFETY: the shares cover the message, and all ranks launch alike.
                 let call =
-                    || unsafe { cpp.launch(comm, blocks as u32, 512, arguments!(nccl_comm[0], send, recv, share)) };
-                self.time(Contender::NcclBlocks, format!("{blocks} blocks of 512 threads"), bytes, addresses, call)?;
+                    || unsafe { cpp.launch(comm, blocks as u32, threads, arguments!(nccl_comm[0], send, recv, share)) };
+                self.time(
+                    Contender::NcclBlocks,
+                    format!("{blocks} blocks of {threads} threads, early start {starts_early}"),
+                    bytes,
+                    addresses,
+                    call,
+                )?;
             }
         }
         Ok(())

@@ -55,7 +55,7 @@ fn targets(
     table(text, title, &["Measure", "Target", "Result"].map(str::to_owned), rows)?;
     let mut spreads: Vec<_> = spreads.map(|Micros { median, min, max }| 100.0 * (max - min) / median).collect();
     spreads.sort_by(f64::total_cmp);
-    let (typical, widest) = (spreads[spreads.len() / 2], spreads[spreads.len() - 1]);
+    let [typical, widest] = [spreads.get(spreads.len() / 2), spreads.last()].map(|spread| spread.unwrap_or(&f64::NAN));
     writeln!(text, "\nThe samples of a symfuse figure typically span {typical:.1}% of it, and at most {widest:.1}%.")
 }
 

@@ -34,7 +34,7 @@ impl Kernels {
     pub fn new(comm: &Communicator, element: &str, options: &AllReduceOptions) -> Result<Self> {
         let (properties, algorithm) = (comm.properties(), options.algorithm);
         let (threads, multimem) = (options.threads.unwrap_or(FULL_BLOCK), algorithm == Algorithm::Multimem);
-        Grid::new(options.blocks.unwrap_or(1), threads).totals()?;
+
         comm.rank.require_device_api()?;
         if multimem && !properties.multimem {
             return Err(Error::NoMultimem);

@@ -16,7 +16,7 @@ pub use tuning::Plan;
 
 use crate::error::require;
 use crate::rank::Rank;
-use crate::{Communicator, Error, Result, SymView, SymViewMut, nccl};
+use crate::{Communicator, Error, Grid, Result, SymView, SymViewMut, nccl};
 
 const CALL: &str = "AllReduce::new";
 
@@ -49,7 +49,8 @@ impl<T: Element> AllReduce<T> {
         rank.begin_set_up(CALL, "the element type's code", Ok(element))?;
         rank.agree(CALL, "the operator's code", Ok(options.op as u64))?;
         rank.agree(CALL, "the algorithm's code", Ok(options.algorithm as u64))?;
-        rank.agree(CALL, "the number of blocks", Ok(options.blocks.unwrap_or(0).into()))?;
+        let grid = Grid::new(options.blocks.unwrap_or(1), options.threads.unwrap_or(1));
+        rank.agree(CALL, "the number of blocks", grid.totals().map(|_| options.blocks.unwrap_or(0).into()))?;
         rank.agree(CALL, "the number of threads per block", Ok(options.threads.unwrap_or(0).into()))?;
         let engine = match options.algorithm {
             Algorithm::Nccl => nccl_engine(rank, T::NAME, options.op),

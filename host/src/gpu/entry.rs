@@ -10,8 +10,9 @@ use cudarc::driver::{CudaContext, CudaStream, result};
 use symfuse_kernels::abi::FAULT_SINK_SYMBOL;
 
 use super::member::Member;
+use crate::ptx::awaits_earlier_kernels;
 use crate::rendezvous::lock;
-use crate::{Error, Grid, Result};
+use crate::{Error, Grid, Result, Version, driver_version};
 
 /// The module's fault sink is that of the rank that loaded it.
 pub(crate) struct Entry {
@@ -21,7 +22,7 @@ pub(crate) struct Entry {
     multiprocessors: u32,
     pub ranks_on_device: u32,
     pub max_threads: u32,
-    awaits_earlier_kernels: bool,
+    can_start_early: bool,
     /// The last block size asked about in the high half, and the answer in the low half.
     last_residency: AtomicU64,
 }
@@ -38,7 +39,8 @@ impl Entry {
         };
         member.context.bind_to_thread()?;
         let mut entry = Self {
-            awaits_earlier_kernels: ptx.contains("griddepcontrol.wait"),
+            // Graphs can hold such launches from CUDA 12.3 on.
+            can_start_early: awaits_earlier_kernels(&ptx) && driver_version()? >= Version::new(12, 3, 0),
             module: compile(&c_string(ptx)?, name)?,
             function: ptr::null_mut(),
             context: member.context.clone(),
@@ -75,6 +77,8 @@ impl Entry {
         Ok(blocks)
     }
 
+    /// `has_room` allows an early start.
+    ///
     /// # Safety
     ///
     /// `arguments` point to values of the kernel's parameter types, and its contract holds.
@@ -82,7 +86,7 @@ impl Entry {
         &self,
         stream: &CudaStream,
         grid: Grid,
-        may_start_early: bool,
+        has_room: bool,
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
         self.context.bind_to_thread()?;
@@ -101,7 +105,7 @@ impl Entry {
             sharedMemBytes: 0,
             hStream: stream.cu_stream(),
             attrs: &raw mut early_start,
-            numAttrs: (may_start_early && self.awaits_earlier_kernels).into(),
+            numAttrs: (has_room && self.can_start_early).into(),
         };
         // SAFETY: the same contract.
         Ok(unsafe { sys::cuLaunchKernelEx(&raw const config, self.function, arguments.as_mut_ptr(), ptr::null_mut()) }

@@ -49,7 +49,6 @@ pub(super) struct Member {
     pub has_run_nccl: AtomicBool,
     timeout: Duration,
     pub sink: Sink,
-
     /// Dropped by their owners, in the order in which they must be released.
     retired: Mutex<Vec<Resource>>,
 }
@@ -64,14 +63,13 @@ impl Member {
         let stream = context.new_stream()?;
         Ok(Self {
             nccl: comm.nccl,
-            overlap: Overlap::new(info.multiprocessors, ranks_on_device)?,
+            overlap: Overlap::new(info.multiprocessors, ranks_on_device),
             sink: Sink::new(&stream)?,
             stream: Mutex::new(stream),
             comm: Mutex::new(Ok(comm)),
             aborted: OnceLock::new(),
             has_run_nccl: AtomicBool::new(false),
             timeout,
-
             retired: Mutex::default(),
             context,
             info,

@@ -8,6 +8,7 @@ mod overlap;
 mod window;
 
 use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -20,7 +21,7 @@ pub(crate) use entry::Entry;
 pub(crate) use graph::Graph;
 use member::{Clique, EntryKey, Member};
 use overlap::Overlap;
-use symfuse_kernels::abi::FaultRecord;
+use symfuse_kernels::abi::{FaultRecord, FaultSink};
 pub(crate) use window::Lease;
 
 use crate::error::require;
@@ -182,7 +183,15 @@ impl Device {
     ///
     /// Both addresses hold `count` elements of `data_type` until the stream has done the work.
     pub unsafe fn nccl_all_reduce(&self, addresses: [u64; 2], count: usize, data_type: c_int, op: c_int) -> Result<()> {
-        self.member().has_run_nccl.store(true, Ordering::Relaxed);
+        let member = self.member();
+        member.has_run_nccl.store(true, Ordering::Relaxed);
+        // NCCL's kernels start early if they can, and any other work in between prevents that.
+        if !member.overlap.has_room_for(u32::MAX) {
+            member.context.bind_to_thread()?;
+            let spare = member.sink.address + offset_of!(FaultSink, reserved) as u64;
+            // SAFETY: nothing reads the byte.
+            unsafe { result::memset_d8_async(spare, 0, 1, self.stream().cu_stream()) }?;
+        }
         // SAFETY: the same contract.
         self.member().with_comm(|comm| unsafe { comm.all_reduce(addresses, count, data_type, op, &self.stream()) })
     }

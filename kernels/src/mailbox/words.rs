@@ -54,8 +54,8 @@ impl<T: Element> Words<T> {
             |at, bytes| {
                 unrolled!(slot < N => {
                     if slot == 0 || (slot as u32) < count {
- let (start, word) = place(slot);
- let offset = word * WORD_BYTES + at;
+                        let (start, word) = place(slot);
+                        let offset = word * WORD_BYTES + at;
                         let offset = if bytes == WORD_BYTES { offset } else { offset.min(self.bytes - bytes) };
                         // SAFETY: the piece is aligned, and inside the range.
                         let piece = unsafe { memory::load_bits(start + u64::from(offset), bytes.into()) };

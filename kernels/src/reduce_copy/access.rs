@@ -106,10 +106,13 @@ impl Access for Skewed {
     #[inline(always)]
     unsafe fn load(source: impl Load, offset: u64) -> [Pack; 2] {
         let skew = skew(source, offset);
-        let below = offset - u64::from(skew);
+        let below = offset.wrapping_sub(skew.into());
         // SAFETY: the body's margins keep both packs in the caller's range.
         unsafe {
-            [source.load_pack(below), if skew == 0 { Pack::default() } else { source.load_pack(below + PACK_BYTES) }]
+            [
+                source.load_pack(below),
+                if skew == 0 { Pack::default() } else { source.load_pack(below.wrapping_add(PACK_BYTES)) },
+            ]
         }
     }
 

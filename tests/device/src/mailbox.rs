@@ -23,15 +23,17 @@ kernel! {
         Mailbox::open(Block::this().unroll::<8>(), &comm, 0).all_reduce(shots, data.local(), data.local(), op, count)
     }
 
-    /// Each warp has a mailbox, and sums new values in every round. Most rounds are tiny, so the full
-    /// ones find packets that are a whole cycle of stamps old, unless those were wiped. One rank dawdles.
+    /// Each warp has a mailbox, and sums new values in every round. Only two rounds of each cycle of
+    /// stamps are full, from `phase` on, so those find their own stamp unless it was wiped. One rank dawdles.
     #[max_threads(64)]
-    pub unsafe fn many_rounds(comm: DevComm, slots: SymPtr<u32>, first: u32, rounds: u32) -> Result<(), Timeout> {
+    pub unsafe fn many_rounds(
+        comm: DevComm, slots: SymPtr<u32>, first: u32, rounds: u32, phase: u32,
+    ) -> Result<(), Timeout> {
         let (warp, team) = (Warp::this(), comm.lsa_team());
         let (data, ranks) = (slots.add((warp.index() * SLOTS).into()).local(), team.size());
         let mut mailbox = Mailbox::open(warp, &comm, warp.index());
         for round in first..first + rounds {
-            let is_full = (round + 4) % abi::MAILBOX_STAMPS < 8;
+            let is_full = round.wrapping_sub(phase) % abi::MAILBOX_STAMPS < 2;
             let count = if is_full { 2 * ranks * warp.size() } else { 1 + round % 3 };
             let own = || (warp.thread_rank()..count).step_by(warp.size() as usize);
             own().for_each(|index| data.add(index as usize).write(round * 1000 + index + team.rank()));

@@ -7,10 +7,11 @@ use symfuse::{Algorithm, AllReduce, AllReduceOptions, Communicator, SymBuffer};
 
 use crate::all_reduce::LSA;
 use crate::barrier::PATIENCE;
-use crate::harness::{BOTH, CPU, Outcome, Suite, Target, assert_error, tests};
+use crate::harness::{BOTH, CPU, GPU, Outcome, Suite, Target, assert_error, tests};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite, BOTH, sizes_mix_with_no_host_sync, all_ranks_plan_alike, a_push_names_a_missing_rank);
+    tests!(suite, GPU, nccl_behind_a_push_leaves_room_for_a_late_rank);
     tests!(suite, CPU, remote_bytes_and_trips_follow_their_formulas);
 }
 
@@ -47,6 +48,26 @@ fn sizes_mix_with_no_host_sync(target: Target) -> Outcome {
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+fn nccl_behind_a_push_leaves_room_for_a_late_rank(target: Target) -> Outcome {
+    target.world(8)?.each(|comm| {
+        let (mut data, options) = (comm.alloc::<u32>(1 << 22)?, AllReduceOptions::new());
+        let (mut ours, mut nccl) =
+            (AllReduce::new(comm, &options)?, AllReduce::new(comm, &options.algorithm(Algorithm::Nccl))?);
+        data.write(&vec![1; data.len()])?;
+        for late in 0..8 {
+            comm.host_barrier()?;
+            if comm.rank() == late {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            ours.run_in_place(data.slice_mut(..1 << 15)?)?;
+            nccl.run_in_place(data.slice_mut(1 << 15..)?)?;
+        }
+        assert!(data.read()?.iter().all(|&sum| sum == 8u32.pow(8)));
+        Ok(())
+    })?;
     Ok(())
 }
 

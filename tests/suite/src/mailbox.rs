@@ -84,17 +84,24 @@ fn a_closure_sees_only_sources_in_order(target: Target) -> Outcome {
 }
 
 fn stamps_repeat_safely(target: Target) -> Outcome {
-    let (cycles, threads) = if target == Target::Cpu { (2, 3) } else { (25, 40u32) };
-    for ranks in if target == Target::Cpu { [2, 3] } else { [3, 8] } {
+    let (cycles, threads) = if target == Target::Cpu { (1, 3) } else { (25, 40u32) };
+    // The wipes are in the cycle's last rounds.
+    for (ranks, phase) in
+        [(2, 100), (3, MAILBOX_STAMPS - 3), (if target == Target::Cpu { 2 } else { 8 }, MAILBOX_STAMPS - 1)]
+    {
         target.world(ranks)?.each(|comm| {
             let warps = threads.div_ceil(32);
             let (slots, function) = (comm.alloc::<u32>((warps * SLOTS) as usize)?, comm.load(many_rounds, LSA_PTX)?);
             let dev_comm = comm.device_communicator(Requirements::new(warps).mailboxes(32))?;
             // The second launch goes on from the round that the first one saved, amid the wipes.
-            for (first, rounds) in [(0, MAILBOX_STAMPS - 2), (MAILBOX_STAMPS - 2, (cycles - 1) * MAILBOX_STAMPS + 10)] {
+            for (first, rounds) in [(0, MAILBOX_STAMPS - 2), (MAILBOX_STAMPS - 2, cycles * MAILBOX_STAMPS + 110)] {
                 // SAFETY: each warp has its slots and its mailbox, and all ranks launch alike.
                 unsafe {
-                    function.launch(&dev_comm, Grid::new(1, threads).barriers(warps), (slots.sym_ptr(), first, rounds))
+                    function.launch(
+                        &dev_comm,
+                        Grid::new(1, threads).barriers(warps),
+                        (slots.sym_ptr(), first, rounds, phase),
+                    )
                 }?;
             }
             for slots in slots.read()?.chunks(SLOTS as usize) {

@@ -175,6 +175,7 @@ impl Args {
         let (min, max, gpus) = (self.min_bytes, self.max_bytes, self.gpus);
         ensure!(min <= max, "-b is {min} bytes and -e is {max}; -b must not be above -e");
         ensure!(self.step_bytes > 0 || self.step_factor > 1, "-i is 0, so the size would never grow; raise -i or -f");
+        ensure!(self.plot.is_none() || self.plot != self.json, "-J and --plot name the same file; give each its own");
         ensure!(self.ranks() >= gpus, "--ranks {} leaves some of the {gpus} GPUs of -g idle; lower -g", self.ranks());
         Ok(())
     }

@@ -67,15 +67,15 @@ fn result(results: &Results, row: &Row) -> Value {
         placement
     });
     json!({
-           "size": row.bytes,
-           "count": row.count,
-           "type": name(&row.data_type),
-           "redop": name(&row.op),
-           "root": -1,
-    "algorithm": Algo::name_of(row.plan.algorithm),
-    "blocks": row.plan.blocks,
-    "threads": row.plan.threads,
-           "out_of_place": out_of_place,
-           "in_place": in_place,
-       })
+        "size": row.bytes,
+        "count": row.count,
+        "type": name(&row.data_type),
+        "redop": name(&row.op),
+        "root": -1,
+        "algorithm": Algo::name_of(row.plan.algorithm),
+        "blocks": row.plan.blocks,
+        "threads": row.plan.threads,
+        "out_of_place": out_of_place,
+        "in_place": in_place,
+    })
 }
