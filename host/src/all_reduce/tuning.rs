@@ -9,19 +9,21 @@ struct Row {
     ranks: u32,
     /// The largest message for one shot.
     one_shot: usize,
-    /// The largest for two. Beyond it the packets' doubled bytes cost more than a pull's two barriers.
-    two_shots: usize,
+    /// Replaces [`TWO_SHOTS`] where all ranks are on one GPU, whose barriers are quicker.
+    one_gpu_two_shots: usize,
     /// Where all ranks are on one GPU, more threads per block overload its memory and slow a pull down.
     one_gpu_threads: u32,
 }
 
 const TABLE: [Row; 4] = [
-    Row { ranks: 2, one_shot: 128 * KIB, two_shots: 256 * KIB, one_gpu_threads: 256 },
-    Row { ranks: 4, one_shot: 64 * KIB, two_shots: 256 * KIB, one_gpu_threads: 256 },
-    Row { ranks: 8, one_shot: 16 * KIB, two_shots: 128 * KIB, one_gpu_threads: 160 },
-    Row { ranks: u32::MAX, one_shot: 4 * KIB, two_shots: 128 * KIB, one_gpu_threads: 256 },
+    Row { ranks: 2, one_shot: 128 * KIB, one_gpu_two_shots: 256 * KIB, one_gpu_threads: 256 },
+    Row { ranks: 4, one_shot: 64 * KIB, one_gpu_two_shots: 256 * KIB, one_gpu_threads: 256 },
+    Row { ranks: 8, one_shot: 16 * KIB, one_gpu_two_shots: 128 * KIB, one_gpu_threads: 160 },
+    Row { ranks: u32::MAX, one_shot: 4 * KIB, one_gpu_two_shots: 128 * KIB, one_gpu_threads: 256 },
 ];
 
+/// The largest message for two shots. Beyond it the packets' doubled bytes cost more than a pull's trips.
+const TWO_SHOTS: usize = 512 * KIB;
 /// The most threads per block that leave the kernels all the registers they want.
 pub const FULL_BLOCK: u32 = 512;
 /// A call is spread over more blocks before they get more threads than this.
@@ -53,9 +55,11 @@ pub struct Limits {
 pub fn plan(options: &AllReduceOptions, limits: Limits, bytes: usize) -> Plan {
     let ranks = limits.ranks;
     let row = &TABLE[TABLE.partition_point(|row| row.ranks < ranks)];
+    let (two_shots, pull_threads) =
+        if limits.on_one_gpu { (row.one_gpu_two_shots, row.one_gpu_threads) } else { (TWO_SHOTS, FULL_BLOCK) };
     let algorithm = match options.algorithm {
         Algorithm::Lsa if bytes <= row.one_shot => Algorithm::OneShot,
-        Algorithm::Lsa if bytes <= row.two_shots => Algorithm::TwoShot,
+        Algorithm::Lsa if bytes <= two_shots => Algorithm::TwoShot,
         Algorithm::Lsa => Algorithm::Pull,
         chosen => chosen,
     };
@@ -63,7 +67,7 @@ pub fn plan(options: &AllReduceOptions, limits: Limits, bytes: usize) -> Plan {
     let (bytes_per_thread, max_blocks, max_threads) = match algorithm {
         Algorithm::OneShot => (8, limits.push_blocks, FULL_BLOCK),
         Algorithm::TwoShot => (8 * ranks, limits.push_blocks, FULL_BLOCK),
-        _ => (32 * ranks, limits.blocks, if limits.on_one_gpu { row.one_gpu_threads } else { FULL_BLOCK }),
+        _ => (32 * ranks, limits.blocks, pull_threads),
     };
     let useful = u32::try_from(bytes.div_ceil(bytes_per_thread as usize)).unwrap_or(u32::MAX);
     let blocks = options.blocks.unwrap_or(useful.div_ceil(options.threads.unwrap_or(SMALL_BLOCK)).clamp(1, max_blocks));

@@ -1,5 +1,6 @@
 //! The all-reduce's algorithms: how they follow each other, what they ask of the links, and how they give up.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -72,10 +73,11 @@ fn nccl_behind_a_push_leaves_room_for_a_late_rank(target: Target) -> Outcome {
 }
 
 fn all_ranks_plan_alike(target: Target) -> Outcome {
+    let two_shots = if target == Target::Gpu { 32_768 } else { 131_072 };
     let plans = target.world(8)?.each(|comm| {
         let all_reduce = AllReduce::<f32>::new(comm, &AllReduceOptions::new())?;
         assert!((1..64 << 20).contains(&all_reduce.scratch_bytes()));
-        Ok([0, 4096, 4097, 32_768, 32_769, usize::MAX].map(|count| all_reduce.plan(count).unwrap()))
+        Ok([0, 4096, 4097, two_shots, two_shots + 1, usize::MAX].map(|count| all_reduce.plan(count).unwrap()))
     })?;
     assert!(plans.iter().all(|plan| *plan == plans[0]));
     let [one_shot, two_shot, pull] = LSA;
@@ -87,26 +89,36 @@ fn all_ranks_plan_alike(target: Target) -> Outcome {
 fn a_push_names_a_missing_rank(target: Target) -> Outcome {
     for algorithm in [Algorithm::OneShot, Algorithm::TwoShot] {
         let set_up = |comm: &Communicator| {
-            Ok((comm.alloc::<u32>(4000)?, AllReduce::new(comm, &AllReduceOptions::new().algorithm(algorithm))?))
+            let mut data = comm.alloc::<u32>(800)?;
+            data.write(&[[1; 400], [100; 400]].concat())?;
+            Ok((data, AllReduce::new(comm, &AllReduceOptions::new().algorithm(algorithm))?))
         };
         // Loading can take longer than the short timeout, unless the driver has the kernel in its cache.
         target.world(3)?.each(set_up)?;
         let world = target.new_world(3, PATIENCE)?;
         let mut ready = world.each(set_up)?;
-        let mut run = |rank: usize, calls: u32| {
+        let mut run = |rank: usize, calls: Range<usize>| {
             let (data, all_reduce) = &mut ready[rank];
-            (0..calls).try_for_each(|_| all_reduce.run_in_place(&mut *data))
+            calls
+                .map(|call| call.min(1) * 400)
+                .try_for_each(|at| all_reduce.run_in_place(data.slice_mut(at..at + 400)?))
         };
 
         let start = Instant::now();
         // The calls behind the first must neither wait again nor pass for its packets.
-        [0, 2].into_iter().try_for_each(|rank| run(rank, 50))?;
+        [0, 2].into_iter().try_for_each(|rank| run(rank, 0..50))?;
         for rank in [0, 2] {
             assert_error(world.ranks()[rank].synchronize(), &["rank 1 did not reach barrier or mailbox"]);
         }
         assert!(start.elapsed() >= PATIENCE && start.elapsed() < 25 * PATIENCE, "waited {:?}", start.elapsed());
-        // With one shot, its first call may still find what the others sent.
-        assert_error(run(1, 2).and_then(|()| world.ranks()[1].synchronize()), &["rank 0 did not reach"]);
+        run(1, 0..1)?;
+        // What the others sent in their first round is enough for one shot.
+        let late = &mut ready[1];
+        if algorithm == Algorithm::OneShot {
+            assert_eq!(late.0.slice(..400)?.read()?, [3; 400]);
+            late.1.run_in_place(&mut late.0)?;
+        }
+        assert_error(world.ranks()[1].synchronize(), &["rank 0 did not reach"]);
     }
     Ok(())
 }
