@@ -4,15 +4,15 @@
 //! [`kernels`], and `symfuse-builder` compiles it to PTX.
 //!
 //! ```
-//! use symfuse::{AllReduce, AllReduceOptions, Options, World, bf16};
+//! use symfuse::{CollectiveOptions, Collectives, Options, Sum, World, bf16};
 //!
 //! // On GPUs: `World::gpu(&[0, 1], &Options::new())`.
 //! let world = World::cpu(2, &Options::new())?;
 //! let sums = world.each(|comm| {
 //!     let (mut send, mut recv) = (comm.alloc(3)?, comm.alloc(3)?);
-//!     let mut all_reduce = AllReduce::new(comm, &AllReduceOptions::new())?;
+//!     let collectives = Collectives::new(comm, &CollectiveOptions::new())?;
 //!     send.write(&[1.0, 2.0, 3.0].map(bf16::from_f32))?;
-//!     all_reduce.run(&send, &mut recv)?;
+//!     collectives.all_reduce(&send, &mut recv, Sum)?;
 //!     recv.read()
 //! })?;
 //! assert_eq!(sums[1], [2.0, 4.0, 6.0].map(bf16::from_f32));

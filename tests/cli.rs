@@ -56,7 +56,52 @@ fn sizes_step_and_round_down_to_elements() {
 #[test]
 fn every_type_and_operator_runs_unaligned_in_a_graph() {
     let table = bench("--ranks 3 -b 1000 -e 1000 -d all -o all -u 1 -G 2 -V 3 -T 60 -w 0");
-    assert_eq!((column(&table, 8), column(&table, 12)), (vec!["0"; 14 * 4], vec!["0"; 14 * 4]));
+    assert_eq!((column(&table, 8), column(&table, 12)), (vec!["0"; 14 * 6], vec!["0"; 14 * 6]));
+}
+
+#[test]
+fn every_operation_is_timed_and_checked() {
+    for (operation, count, op, root, in_place) in [
+        ("broadcast", "1500", "none", "2", "0"),
+        ("reduce", "1500", "sum", "2", "0"),
+        ("all-gather", "496", "none", "-1", "0"),
+        ("reduce-scatter", "496", "sum", "-1", "0"),
+        ("all-to-all", "496", "none", "-1", "N/A"),
+        ("gather", "496", "none", "2", "0"),
+        ("scatter", "496", "none", "2", "0"),
+        ("send-recv", "1500", "none", "-1", "N/A"),
+    ] {
+        for flags in ["-u 1", "--algo pull --staged -G 1"] {
+            let table = stdout_in(
+                Path::new("."),
+                &format!("bench {operation} --ranks 3 -r 2 -b 3000 -e 3000 -d int16 -n 1 --block-threads 32 {flags}"),
+            );
+            assert_eq!(
+                [1, 3, 4, 8, 12].map(|index| column(&table, index)[0]),
+                [count, op, root, "0", in_place],
+                "{table}"
+            );
+        }
+    }
+}
+
+#[test]
+fn across_nodes_the_rows_say_what_nccl_does() {
+    for (operation, algorithm) in [("reduce-scatter", "pull"), ("gather", "nccl")] {
+        let flags = "--ranks 4 --ranks-per-node 2 -b 4k -e 4k -n 1 --block-threads 32";
+        let table = stdout_in(Path::new("."), &format!("bench {operation} {flags}"));
+        assert_eq!([8, 12, 13].map(|index| column(&table, index)[0]), ["0", "0", algorithm], "{table}");
+    }
+}
+
+#[test]
+fn under_a_launcher_what_is_missing_or_too_much_is_named() {
+    for (flags, words) in [(&[][..], "NCCL_COMM_ID=HOST:PORT"), (&["--ranks", "4"], "leave out --ranks")] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_symfuse"));
+        command.args(["bench", "all-reduce"]).args(flags).env_remove("NCCL_COMM_ID");
+        let output = command.envs([("RANK", "1"), ("WORLD_SIZE", "2"), ("LOCAL_RANK", "1")]).output().unwrap();
+        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
+    }
 }
 
 #[test]
@@ -85,8 +130,8 @@ fn the_plot_has_a_line_for_each_operator_and_a_pipe_gets_no_progress_bar() {
     for words in ["symfuse, float sum", "symfuse, float min", "simulated on the CPU", "2 KiB"] {
         assert!(picture.contains(words), "no `{words}` in {picture}");
     }
-    // Four lines of four points: an empty message has no place on a logarithmic axis.
-    assert_eq!(picture.matches("<circle").count(), 16);
+    // Six lines of four points: an empty message has no place on a logarithmic axis.
+    assert_eq!(picture.matches("<circle").count(), 24);
 }
 
 #[test]
@@ -120,7 +165,8 @@ fn bad_flags_are_named_and_nothing_is_written() {
         ("-i 0", "-i is 0"),
         ("-b lots", "such as 4096, 64K"),
         ("-n 0", "--iters"),
-        ("-o avg", "sum, prod, max, min"),
+        ("-o mean", "sum, prod, max, min, avg, mulsum"),
+        ("-r 1", "-r is 1 and there are 1 ranks"),
         ("-g 4 --ranks 2", "lower -g"),
         ("--block-threads 2000", "--block-threads"),
         ("-e 100000G", "buffers for -e"),
@@ -147,9 +193,7 @@ fn ptx_writes_one_architecture_or_all() {
     stdout_in(folder.path(), "ptx --out all");
     for arch in ["sm_80", "sm_90", "sm_100f"] {
         let text = fs::read_to_string(folder.path().join(format!("all/symfuse.{arch}.ptx"))).unwrap();
-        assert!(
-            text.contains(&format!(".target {arch}\n")) && text.contains(".entry symfuse_all_reduce_pull_sum_f32(")
-        );
+        assert!(text.contains(&format!(".target {arch}\n")) && text.contains(".entry symfuse_pull_sum_f32("));
     }
     let output = symfuse(folder.path(), "ptx --arch sm_70 --out old");
     assert!(

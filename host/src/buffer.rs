@@ -1,17 +1,21 @@
-//! Symmetric buffers and views of them.
+//! Symmetric buffers.
 
 use std::fmt;
-use std::marker::PhantomData;
-use std::ops::{Bound, Range, RangeBounds};
-use std::sync::Arc;
+use std::ops::RangeBounds;
+use std::sync::{Arc, OnceLock};
 
-use bytemuck::Pod;
-use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
-use symfuse_kernels::{MulticastPtr, SymPtr, Window, abi};
+use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
+use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DevicePtrMut};
+use symfuse_kernels::{MulticastPtr, SymPtr, abi};
 
 use crate::error::require;
 use crate::rank::{Device, Lease, Rank};
-use crate::{Communicator, DeviceCommunicator, Error, Result};
+use crate::{Communicator, DeviceCommunicator, Error, Result, SymView, SymViewMut};
+
+/// A type that buffers can hold: any `Pod` type, and others with no padding such as `bool` and `char`.
+pub trait Plain: NoUninit + CheckedBitPattern + Zeroable + Send + Sync {}
+
+impl<T: NoUninit + CheckedBitPattern + Zeroable + Send + Sync> Plain for T {}
 
 /// A registered window, whatever its element type.
 pub(crate) struct Registration {
@@ -28,12 +32,11 @@ pub(crate) struct Registration {
 /// Dropping it waits for the GPU. Where ranks share a GPU that could deadlock, so there the memory
 /// is released by the next set-up call, or with the last rank.
 pub struct SymBuffer<T> {
-    /// A cudarc face for the memory, which must not free it.
-    cuda_slice: Option<CudaSlice<T>>,
-    registration: Registration,
-    rank: Arc<Rank>,
+    /// A cudarc face for the memory, which must not free it. It costs each call events, so it is made when first asked for.
+    pub(crate) cuda_slice: OnceLock<CudaSlice<T>>,
+    pub(crate) registration: Registration,
+    pub(crate) rank: Arc<Rank>,
     len: usize,
-    element: PhantomData<T>,
 }
 
 impl Communicator {
@@ -43,7 +46,7 @@ impl Communicator {
     ///
     /// If there is no device API support, the ranks' sizes differ, or a rank is out of memory.
     #[doc(alias = "ncclMemAlloc", alias = "ncclCommWindowRegister")]
-    pub fn alloc<T: Pod>(&self, len: usize) -> Result<SymBuffer<T>> {
+    pub fn alloc<T: Plain>(&self, len: usize) -> Result<SymBuffer<T>> {
         let bytes = self.begin_window::<T>("alloc", len)?;
         let registration = match &self.rank.device {
             Device::Gpu(gpu) => gpu.alloc_window(&self.rank, bytes),
@@ -67,7 +70,7 @@ impl Communicator {
     /// The memory is on this rank's GPU, is in no other window, and is used only through the buffer
     /// until that is dropped and its kernels have ended.
     #[doc(alias = "ncclCommWindowRegister")]
-    pub unsafe fn register<T: Pod>(&self, address: u64, len: usize) -> Result<SymBuffer<T>> {
+    pub unsafe fn register<T: Plain>(&self, address: u64, len: usize) -> Result<SymBuffer<T>> {
         let gpu = self.rank.gpu("registering device memory")?;
         let bytes = self.begin_window::<T>("register", len)?;
         // SAFETY: the same contract.
@@ -93,12 +96,9 @@ impl Communicator {
     }
 }
 
-impl<T: Pod> SymBuffer<T> {
+impl<T: Plain> SymBuffer<T> {
     fn new(rank: &Arc<Rank>, registration: Registration, len: usize) -> Self {
-        // SAFETY: the memory holds `len` elements, and `drop` leaks the slice rather than freeing it.
-        let slice = |gpu: &crate::gpu::Device| unsafe { gpu.stream().upgrade_device_ptr(registration.address, len) };
-        let cuda_slice = rank.as_gpu().map(slice);
-        Self { cuda_slice, registration, rank: rank.clone(), len, element: PhantomData }
+        Self { cuda_slice: OnceLock::new(), registration, rank: rank.clone(), len }
     }
 
     /// How many elements it has on each rank.
@@ -123,10 +123,18 @@ impl<T: Pod> SymBuffer<T> {
     /// If `dev_comm` is another rank's, or was created without [`multimem`](crate::Requirements::multimem).
     #[doc(alias = "ncclGetLsaMultimemDevicePointer")]
     pub fn multicast_ptr(&self, dev_comm: &DeviceCommunicator) -> Result<MulticastPtr<T>> {
-        SymView::from(self).belongs_to(&dev_comm.rank, "the buffer")?;
+        require!(
+            Arc::ptr_eq(&self.rank, &dev_comm.rank),
+            "the buffer belongs to another rank or communicator; pass this rank's own"
+        );
         let message = "the device communicator has no multicast group; create it with `multimem(true)`";
         let handle = dev_comm.handle().multimem().ok_or_else(|| Error::InvalidArgument(message.to_owned()))?;
         Ok(self.sym_ptr().multimem(handle))
+    }
+
+    /// The address of this rank's memory, for calls of your own to CUDA or NCCL.
+    pub fn address(&self) -> u64 {
+        self.registration.address
     }
 
     pub(crate) fn flat_base(&self) -> u64 {
@@ -138,15 +146,35 @@ impl<T: Pod> SymBuffer<T> {
         self.registration.nccl_window
     }
 
-    /// This rank's memory for cudarc. Use it on the communicator's stream, or order the streams
-    /// yourself. The CPU back end has none.
-    pub fn cuda_view(&self) -> Option<CudaView<'_, T>> {
-        self.cuda_slice.as_ref().map(|slice| slice.as_view())
+    /// This rank's memory for cudarc, which orders its use on any stream with the collectives'. Your
+    /// own kernels are ordered with it on the communicator's stream only.
+    ///
+    /// # Errors
+    ///
+    /// On the CPU back end.
+    pub fn cuda_view(&self) -> Result<CudaView<'_, T>> {
+        let stream = self.rank.gpu("a cudarc view")?.settled_stream()?;
+        let first_face = || {
+            // SAFETY: the memory holds `len` elements, and `drop` leaks the slice rather than freeing it.
+            let mut slice = unsafe { stream.upgrade_device_ptr(self.registration.address, self.len) };
+            // Other streams then wait for the calls so far.
+            drop(slice.device_ptr_mut(&stream));
+            slice
+        };
+        Ok(self.cuda_slice.get_or_init(first_face).as_view())
     }
 
     /// Like [`cuda_view`](Self::cuda_view), for writing.
-    pub fn cuda_view_mut(&mut self) -> Option<CudaViewMut<'_, T>> {
-        self.cuda_slice.as_mut().map(|slice| slice.as_view_mut())
+    ///
+    /// # Errors
+    ///
+    /// On the CPU back end.
+    pub fn cuda_view_mut(&mut self) -> Result<CudaViewMut<'_, T>> {
+        self.cuda_view()?;
+        self.cuda_slice
+            .get_mut()
+            .map(CudaSlice::as_view_mut)
+            .ok_or_else(|| Error::Unsupported("no cudarc view was made".to_owned()))
     }
 
     /// A part of it.
@@ -155,8 +183,7 @@ impl<T: Pod> SymBuffer<T> {
     ///
     /// If `range` is not inside it.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<SymView<'_, T>> {
-        let Range { start, end } = resolve(&range, self.len)?;
-        Ok(SymView { buffer: self, start, len: end - start })
+        SymView::from(self).slice(range)
     }
 
     /// A part of it, for writing.
@@ -165,7 +192,7 @@ impl<T: Pod> SymBuffer<T> {
     ///
     /// If `range` is not inside it.
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<SymViewMut<'_, T>> {
-        self.slice(range).map(SymViewMut)
+        SymViewMut::from(self).slice(range)
     }
 
     /// See [`SymView::read`].
@@ -187,21 +214,6 @@ impl<T: Pod> SymBuffer<T> {
     }
 }
 
-fn resolve(range: &impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
-    let start = match range.start_bound() {
-        Bound::Included(&start) => start,
-        Bound::Excluded(&start) => start.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(&end) => end.saturating_add(1),
-        Bound::Excluded(&end) => end,
-        Bound::Unbounded => len,
-    };
-    require!(start <= end && end <= len, "the range {start}..{end} is not inside the buffer's {len} elements");
-    Ok(start..end)
-}
-
 impl<T> Drop for SymBuffer<T> {
     fn drop(&mut self) {
         if let Some(slice) = self.cuda_slice.take() {
@@ -213,109 +225,5 @@ impl<T> Drop for SymBuffer<T> {
 impl<T> fmt::Debug for SymBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SymBuffer").field("rank", &self.rank.properties.rank).field("len", &self.len).finish()
-    }
-}
-
-/// A part of a [`SymBuffer`].
-#[derive(Clone, Copy, Debug)]
-pub struct SymView<'a, T> {
-    buffer: &'a SymBuffer<T>,
-    start: usize,
-    len: usize,
-}
-
-impl<T: Pod> SymView<'_, T> {
-    /// How many elements it has.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether it has no elements.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// Its first element, for this rank's kernels.
-    pub fn sym_ptr(&self) -> SymPtr<T> {
-        bytemuck::must_cast::<_, Window>(self.buffer.registration.window).at_byte(self.byte_offset())
-    }
-
-    /// Waits for the communicator's stream, then copies this rank's elements to the host.
-    ///
-    /// # Errors
-    ///
-    /// If a kernel of this rank has failed.
-    pub fn read(&self) -> Result<Vec<T>> {
-        let rank = &self.buffer.rank;
-        rank.synchronize()?;
-        let mut data = bytemuck::allocation::try_zeroed_vec(self.len).map_err(|()| {
-            Error::Unsupported(format!("the host has no memory for {} elements; read a slice", self.len))
-        })?;
-        // SAFETY: the view is inside live memory, and this rank's kernels have ended.
-        unsafe {
-            match &rank.device {
-                Device::Gpu(gpu) => gpu.read(self.address(), &mut data)?,
-                Device::Cpu(_) => (self.address() as *const T).copy_to_nonoverlapping(data.as_mut_ptr(), self.len),
-            }
-        }
-        Ok(data)
-    }
-
-    fn byte_offset(&self) -> u64 {
-        (self.start * size_of::<T>()) as u64
-    }
-
-    pub(crate) fn address(&self) -> u64 {
-        self.buffer.registration.address + self.byte_offset()
-    }
-
-    pub(crate) fn belongs_to(&self, rank: &Arc<Rank>, name: &str) -> Result<()> {
-        require!(
-            Arc::ptr_eq(&self.buffer.rank, rank),
-            "{name} belongs to another rank or communicator; pass this rank's own"
-        );
-        Ok(())
-    }
-}
-
-impl<'a, T> From<&'a SymBuffer<T>> for SymView<'a, T> {
-    fn from(buffer: &'a SymBuffer<T>) -> Self {
-        Self { buffer, start: 0, len: buffer.len }
-    }
-}
-
-/// A part of a [`SymBuffer`] that may be written.
-#[derive(Debug)]
-pub struct SymViewMut<'a, T>(pub(crate) SymView<'a, T>);
-
-impl<T: Pod> SymViewMut<'_, T> {
-    /// The same part, for reading.
-    pub fn as_view(&self) -> SymView<'_, T> {
-        self.0
-    }
-
-    /// Waits for the communicator's stream, then copies `data` to this rank's elements.
-    ///
-    /// # Errors
-    ///
-    /// If the lengths differ, or a kernel of this rank has failed.
-    pub fn write(&mut self, data: &[T]) -> Result<()> {
-        let (rank, len) = (&self.0.buffer.rank, self.0.len);
-        require!(data.len() == len, "cannot write {} elements to {len}; slice the buffer to match", data.len());
-        rank.synchronize()?;
-        // SAFETY: the view is inside live memory, and this rank's kernels have ended.
-        unsafe {
-            match &rank.device {
-                Device::Gpu(gpu) => gpu.write(self.0.address(), data)?,
-                Device::Cpu(_) => (self.0.address() as *mut T).copy_from_nonoverlapping(data.as_ptr(), len),
-            }
-        }
-        Ok(())
-    }
-}
-
-impl<'a, T> From<&'a mut SymBuffer<T>> for SymViewMut<'a, T> {
-    fn from(buffer: &'a mut SymBuffer<T>) -> Self {
-        Self(SymView::from(&*buffer))
     }
 }

@@ -40,7 +40,7 @@ pub struct Properties {
     pub size: u32,
     /// This rank among those whose memory it can load from and store to.
     pub lsa_rank: u32,
-    /// How many ranks those are.
+    /// How many ranks those are: the size of a node.
     pub lsa_size: u32,
     /// Whether windows and device communicators work.
     #[doc(alias = "deviceApiSupport")]
@@ -84,7 +84,17 @@ impl Communicator {
             Device::Gpu(gpu) => gpu.properties()?,
             Device::Cpu(cpu) => cpu.properties(),
         };
-        Ok(Self { rank: Arc::new(Rank { device, properties, timeout: options.timeout, rendezvous }) })
+        let mut rank = Rank { device, properties, timeout: options.timeout, rendezvous };
+        if let Device::Gpu(gpu) = &rank.device {
+            let lsa_size =
+                rank.agree("join", "the size of a node", options.node_size(properties.lsa_size).map(u64::from))? as u32;
+            let properties = Properties { lsa_rank: properties.rank % lsa_size, lsa_size, ..properties };
+            // Set-up calls need all ranks, so what one node lacks, none has.
+            let support = gpu.open_node(&properties).map(|(api, multimem)| u64::from(api) + u64::from(api && multimem));
+            let least = rank.gather("join", support)?.into_iter().min().unwrap_or(0);
+            rank.properties = Properties { device_api: least > 0, multimem: least > 1, ..properties };
+        }
+        Ok(Self { rank: Arc::new(rank) })
     }
 
     pub(crate) fn set_absent(&self, absent: bool) {

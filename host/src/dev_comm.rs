@@ -136,7 +136,7 @@ impl DeviceCommunicator {
     }
 
     /// The `ncclDevComm` for kernels written in C++, followed by zeros. It shares its barriers with
-    /// [`handle`](Self::handle). The CPU back end has none.
+    /// [`handle`](Self::handle), and its world is this rank's node. The CPU back end has none.
     pub fn nccl_bytes(&self) -> Option<&[u8]> {
         self.resources.nccl_bytes.as_deref()
     }

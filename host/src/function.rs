@@ -59,26 +59,31 @@ impl Communicator {
     ///
     /// If `ptx` has nothing that this GPU can run, or lacks the kernel.
     pub fn load<A: Args>(&self, kernel: Kernel<A>, ptx: Ptx) -> Result<Function<A>> {
-        self.load_for(kernel, ptx, None)
-    }
-
-    /// `larger_bound` replaces the kernel's own launch bound.
-    pub(crate) fn load_for<A: Args>(
-        &self,
-        kernel: Kernel<A>,
-        ptx: Ptx,
-        larger_bound: Option<u32>,
-    ) -> Result<Function<A>> {
         self.rank.begin_set_up("load", "", Ok(0))?;
-        let entry = self.rank.as_gpu().map(|gpu| gpu.load(ptx, kernel.name(), larger_bound)).transpose();
-        let entry = self.rank.all_succeed("load", entry)?;
-        let declared = larger_bound.or(kernel.max_threads()).unwrap_or(1024);
-        let max_threads = entry.as_ref().map_or(declared, |entry| entry.max_threads);
-        Ok(Function { kernel, max_threads, entry, rank: self.rank.clone() })
+        let entry = self.rank.as_gpu().map(|gpu| gpu.load(ptx, kernel.name(), None)).transpose();
+        Ok(Function::new(&self.rank, kernel, self.rank.all_succeed("load", entry)?, None))
     }
 }
 
 impl<A: Args> Function<A> {
+    /// Loads outside a set-up call. `larger_bound` replaces the kernel's own launch bound.
+    pub(crate) fn load_between_collectives(
+        rank: &Arc<Rank>,
+        kernel: Kernel<A>,
+        ptx: Ptx,
+        larger_bound: Option<u32>,
+    ) -> Result<Self> {
+        let entry =
+            rank.as_gpu().map(|gpu| gpu.load_between_collectives(ptx, kernel.name(), larger_bound, rank.timeout));
+        Ok(Self::new(rank, kernel, entry.transpose()?, larger_bound))
+    }
+
+    fn new(rank: &Arc<Rank>, kernel: Kernel<A>, entry: Option<Arc<gpu::Entry>>, larger_bound: Option<u32>) -> Self {
+        let declared = larger_bound.or(kernel.max_threads()).unwrap_or(1024);
+        let max_threads = entry.as_ref().map_or(declared, |entry| entry.max_threads);
+        Self { kernel, max_threads, entry, rank: rank.clone() }
+    }
+
     /// Enqueues the kernel on the communicator's stream.
     ///
     /// # Errors
@@ -94,7 +99,13 @@ impl<A: Args> Function<A> {
         match &self.rank.device {
             // SAFETY: the same contract.
             Device::Gpu(gpu) => unsafe {
-                self.enqueue(&gpu.stream(), dev_comm, grid, gpu.overlap().has_room_for(grid.totals()?.0), args)
+                self.enqueue(
+                    &*gpu.settled_stream()?,
+                    dev_comm,
+                    grid,
+                    gpu.overlap().has_room_for(grid.totals()?.0),
+                    args,
+                )
             },
             Device::Cpu(cpu) => {
                 let (entry, comm) = (self.kernel.cpu_entry(), dev_comm.handle());

@@ -51,9 +51,9 @@ impl Graph {
             Recording::Gpu(graph) => {
                 let gpu = self.rank.gpu("a CUDA graph")?;
                 gpu.overlap().has_room_for_any();
-                graph.launch(&gpu.stream())
+                graph.launch(&*gpu.settled_stream()?)
             }
-            Recording::Cpu(jobs) => jobs.iter().try_for_each(cpu::Job::replay),
+            Recording::Cpu(jobs) => jobs.iter().try_for_each(|replay| replay()),
         }
     }
 }

@@ -4,15 +4,15 @@
 //! The CUDA driver and NCCL are loaded at run time, so building needs neither.
 //!
 //! ```
-//! use symfuse_host::{AllReduce, AllReduceOptions, Options, World};
+//! use symfuse_host::{CollectiveOptions, Collectives, Options, Sum, World};
 //!
 //! // On GPUs: `World::gpu(&[0, 1, 2, 3], &Options::new())`.
 //! let world = World::cpu(4, &Options::new())?;
 //! let sums = world.each(|comm| {
 //!     let mut data = comm.alloc::<f32>(1000)?;
-//!     let mut all_reduce = AllReduce::new(comm, &AllReduceOptions::new())?;
+//!     let collectives = Collectives::new(comm, &CollectiveOptions::new())?;
 //!     data.write(&[comm.rank() as f32; 1000])?;
-//!     all_reduce.run_in_place(&mut data)?;
+//!     collectives.all_reduce_in_place(&mut data, Sum)?;
 //!     data.read()
 //! })?;
 //! assert_eq!(sums, vec![vec![6.0; 1000]; 4]);
@@ -26,8 +26,8 @@
 //! stream. If a rank fails, disagrees or does not come by the [timeout](Options::timeout), all get
 //! an error. Launches only enqueue, so one thread can make them for many ranks.
 
-mod all_reduce;
 mod buffer;
+mod collectives;
 mod communicator;
 mod cpu;
 mod dev_comm;
@@ -36,15 +36,20 @@ mod function;
 mod gpu;
 mod graph;
 mod grid;
+mod launcher;
 mod nccl;
 mod options;
 mod ptx;
 mod rank;
 mod rendezvous;
+mod view;
 mod world;
 
-pub use all_reduce::{Algorithm, AllReduce, AllReduceOptions, Plan, ReduceOp};
-pub use buffer::{SymBuffer, SymView, SymViewMut};
+pub use buffer::{Plain, SymBuffer};
+pub use collectives::{
+    Algorithm, Average, Calls, Collective, CollectiveOptions, Collectives, Group, Input, Operator, Output, Plan,
+    PreMulSum, ReduceOp, group,
+};
 pub use communicator::{Backend, Communicator, Properties};
 pub use cpu::Traffic;
 pub use cudarc;
@@ -54,7 +59,11 @@ pub use function::{Args, Function};
 pub use gpu::{GpuInfo, driver_version, gpus, prepare_shared_gpu};
 pub use graph::Graph;
 pub use grid::Grid;
+pub use launcher::Launcher;
 pub use nccl::{UniqueId, Version, nccl_version};
+pub use num_complex::Complex;
 pub use options::Options;
 pub use ptx::{Ptx, READY_MADE_PTX};
+pub use symfuse_kernels::{Max, Min, Product, Sum};
+pub use view::{SymView, SymViewMut};
 pub use world::World;

@@ -114,7 +114,7 @@ impl std::fmt::Debug for Ptx {
 mod tests {
     use super::*;
 
-    const SUM: &str = "symfuse_all_reduce_pull_sum_f32";
+    const SUM: &str = "symfuse_pull_sum_f32";
 
     #[test]
     fn the_newest_runnable_architecture_is_chosen() {
@@ -138,7 +138,7 @@ mod tests {
         let module = READY_MADE_PTX.extract((9, 0), SUM, None).unwrap();
         assert_eq!(uses_variables(&module), cfg!(feature = "checks"));
         assert!(uses_variables(&(module + "\n.global .align 4 .b8 COUNTER[4];")));
-        assert!(uses_variables(&READY_MADE_PTX.extract((9, 0), "symfuse_all_reduce_multimem_sum_f16", None).unwrap()));
+        assert!(uses_variables(&READY_MADE_PTX.extract((9, 0), "symfuse_multimem_sum_f16", None).unwrap()));
     }
 
     #[test]
@@ -151,10 +151,7 @@ mod tests {
 
     #[test]
     fn a_kernel_that_the_architecture_lacks_is_named() {
-        let error = READY_MADE_PTX.extract((9, 0), "symfuse_all_reduce_multimem_sum_e4m3", None).unwrap_err();
-        assert!(
-            error.to_string().contains("sm_90 PTX has no kernel `symfuse_all_reduce_multimem_sum_e4m3`"),
-            "{error}"
-        );
+        let error = READY_MADE_PTX.extract((9, 0), "symfuse_multimem_sum_e4m3", None).unwrap_err();
+        assert!(error.to_string().contains("sm_90 PTX has no kernel `symfuse_multimem_sum_e4m3`"), "{error}");
     }
 }

@@ -48,7 +48,7 @@ impl Rank {
 
     pub fn synchronize(&self) -> Result<()> {
         match &self.device {
-            Device::Gpu(gpu) => gpu.stream().synchronize()?,
+            Device::Gpu(gpu) => gpu.settled_stream()?.synchronize()?,
             Device::Cpu(cpu) => cpu.synchronize()?,
         }
         self.check_health()
@@ -71,20 +71,26 @@ impl Rank {
 
     /// Fails on all ranks unless all have the same `value`.
     pub fn agree(&self, call: &'static str, what: &str, value: Result<u64>) -> Result<u64> {
-        let values = self.gather(call, value)?;
-        match values.iter().position(|&value| value != values[0]) {
-            None => Ok(values[0]),
-            Some(other) => Err(Error::RanksDisagree(format!(
-                "`{call}`: {what} is {} on rank 0 and {} on rank {other}; it must be the same on all ranks",
-                values[0], values[other],
-            ))),
-        }
+        self.agree_in_runs_of(self.properties.size, call, what, value)
     }
 
-    /// NCCL picks each rank's offset from what is free there, and the switch needs them equal.
+    /// NCCL picks each rank's offset from what is free there, and a node's switch needs them equal.
     pub fn agree_on_multicast_offset(&self, call: &'static str, window: &Window) -> Result<()> {
         let what = "the multicast offset, which depends on the buffers dropped so far,";
-        self.agree(call, what, Ok(window.multicast_offset_4k.into())).map(drop)
+        self.agree_in_runs_of(self.properties.lsa_size, call, what, Ok(window.multicast_offset_4k.into())).map(drop)
+    }
+
+    fn agree_in_runs_of(&self, ranks: u32, call: &'static str, what: &str, value: Result<u64>) -> Result<u64> {
+        let (values, first_of) = (self.gather(call, value)?, |rank: usize| rank - rank % ranks as usize);
+        match (0..values.len()).find(|&rank| values[rank] != values[first_of(rank)]) {
+            None => Ok(values[self.properties.rank as usize]),
+            Some(other) => Err(Error::RanksDisagree(format!(
+                "`{call}`: {what} is {} on rank {} and {} on rank {other}; it must be the same on all ranks",
+                values[first_of(other)],
+                first_of(other),
+                values[other],
+            ))),
+        }
     }
 
     /// Fails on all ranks if `outcome` is a failure on any.

@@ -1,4 +1,4 @@
-//! All ranks of a communicator in one process.
+//! The ranks of a communicator that one process drives.
 
 use std::sync::Arc;
 use std::{panic, thread};
@@ -13,7 +13,8 @@ use crate::{Communicator, Error, Options, Result, cpu, gpu};
 /// More than any NVLink domain has.
 const MAX_RANKS: usize = 128;
 
-/// A communicator whose ranks are all in this process.
+/// The ranks of a communicator that are in this process: all of them, or one that has
+/// [joined](Communicator::join) other processes.
 #[derive(Debug)]
 pub struct World {
     ranks: Vec<Communicator>,
@@ -39,7 +40,13 @@ impl World {
     /// If `ranks` is not from 1 to 128, or the system refuses threads or address space.
     pub fn cpu(ranks: usize, options: &Options) -> Result<Self> {
         check_size(ranks)?;
-        Self::of(cpu::Device::open_all(ranks as u32)?.into_iter().map(Device::Cpu).collect(), options)
+        Self::of(
+            cpu::Device::open_all(ranks as u32, options.node_size(ranks as u32)?)?
+                .into_iter()
+                .map(Device::Cpu)
+                .collect(),
+            options,
+        )
     }
 
     fn of(devices: Vec<Device>, options: &Options) -> Result<Self> {
@@ -85,6 +92,12 @@ impl World {
         });
         self.ranks.iter().for_each(|comm| comm.set_absent(false));
         results
+    }
+}
+
+impl From<Communicator> for World {
+    fn from(rank: Communicator) -> Self {
+        Self { ranks: vec![rank] }
     }
 }
 

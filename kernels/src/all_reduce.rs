@@ -12,6 +12,8 @@
 //!   memory before the body, it makes that call itself first.
 //! - Earlier kernels, not this one, wrote `send` and last used `recv`: a block works on any part of them.
 
+use core::ops::Range;
+
 use crate::arch::thread;
 use crate::reduce_copy::{Turn, reduce_copy};
 use crate::{Block, Coop, DevComm, Element, LsaBarrier, Mailbox, Op, Shots, SymPtr, Timeout, await_earlier_kernels};
@@ -39,14 +41,20 @@ pub unsafe fn push<T: Element>(
     op: impl Op<T>,
     count: u64,
 ) -> Result<(), Timeout> {
-    let (index, unit) = (Block::this().index(), PART_ALIGNMENT / T::BYTES);
-    let part = count.div_ceil((unit * u64::from(Block::this().count())).max(1)) * unit;
-    let [start, end] = [index, index + 1].map(|parts| count.min(u64::from(parts) * part));
+    let Range { start, end } = own_part::<T>(count);
     // SAFETY: the blocks' parts are disjoint, and the same on all ranks.
     unsafe {
-        let mut mailbox = Mailbox::open(block, comm, index).awaiting_earlier_kernels();
+        let mut mailbox = Mailbox::open(block, comm, Block::this().index()).awaiting_earlier_kernels();
         mailbox.all_reduce(shots, send.add(start as usize), recv.add(start as usize), op, end - start)
     }
+}
+
+/// The elements of a push that this block takes. They may be none.
+#[inline(always)]
+pub(crate) fn own_part<T: Element>(count: u64) -> Range<u64> {
+    let (index, unit) = (Block::this().index(), PART_ALIGNMENT / T::BYTES);
+    let part = count.div_ceil((unit * u64::from(Block::this().count())).max(1)) * unit;
+    count.min(u64::from(index) * part)..count.min(u64::from(index + 1) * part)
 }
 
 /// Gives the bits of [`push`] with the least traffic: between two barriers, each block of each rank
@@ -75,9 +83,8 @@ pub unsafe fn pull<T: Element>(
         let barrier = LsaBarrier::open(block, comm, Block::this().index());
         between_barriers(
             barrier,
-            comm,
             #[inline(always)]
-            |turn| reduce_copy(block, turn, send.over(comm), recv.over(comm), op, count),
+            || reduce_copy(block, Turn::among_ranks(comm), send.over(comm), recv.over(comm), op, count),
         )
     }
 }
@@ -109,25 +116,19 @@ pub unsafe fn multimem<T: crate::MultimemSum>(
         let barrier = LsaBarrier::open_multimem(block, comm, Block::this().index());
         between_barriers(
             barrier,
-            comm,
             #[inline(always)]
-            |turn| reduce_copy(block, turn, send, recv, crate::Sum, count),
+            || reduce_copy(block, Turn::among_ranks(comm), send, recv, crate::Sum, count),
         )
     }
 }
 
-/// Gives `work` this block's turn among all blocks of all ranks, while no rank's other kernels run.
+/// Runs `work` while no rank's other kernels do.
 #[inline(always)]
-fn between_barriers(
-    mut barrier: LsaBarrier<impl Coop>,
-    comm: &DevComm,
-    work: impl FnOnce(Turn),
-) -> Result<(), Timeout> {
-    let (block, team) = (Block::this(), comm.lsa_team());
+pub(crate) fn between_barriers(mut barrier: LsaBarrier<impl Coop>, work: impl FnOnce()) -> Result<(), Timeout> {
     barrier.arrive_relaxed();
     barrier.wait()?;
     // The peers' blocks have their places on the GPU now, however large the grid.
     thread::let_next_kernel_start();
-    work(Turn { index: block.index() * team.size() + team.rank(), of: block.count() * team.size() });
+    work();
     barrier.sync()
 }

@@ -44,6 +44,7 @@ extern crate std;
 pub mod abi;
 pub mod all_reduce;
 mod arch;
+mod average;
 mod barrier;
 mod blocks;
 mod checks;
@@ -72,6 +73,7 @@ mod window;
 #[cfg(not(target_arch = "nvptx64"))]
 #[doc(hidden)]
 pub use arch::cpu::simulator;
+pub use average::SumOver;
 pub use barrier::LsaBarrier;
 pub use blocks::*;
 pub use bytemuck;

@@ -14,6 +14,8 @@ pub const ZERO: usize = 64;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Pattern {
     pub address: u64,
+    /// Where in the inputs the first element comes from.
+    pub first: u64,
     pub count: u64,
     pub table: SymPtr<u32>,
     pub element_bytes: u32,
@@ -30,7 +32,7 @@ impl Pattern {
         let mut index = u64::from(block.index() * block.size() + block.thread_rank());
         while index < self.count {
             // Eight ranks take four bits each of one hash.
-            let hash = (index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            let hash = (self.first + index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
             let levels =
                 ((hash ^ hash >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32 >> (4 * self.first_rank);
             let entry = (0..self.ranks).fold(ZERO as u32, |sum, rank| sum + (levels >> (4 * rank) & 15) - 8);

@@ -62,8 +62,12 @@ pub fn measure(world: &World, results: &mut Results) -> Result<()> {
 
     for element in Element::ALL {
         for (rank, own) in ranks.iter().zip(0..) {
-            let input =
-                Sums { address: rank.send.sym_ptr().local() as u64, count: bytes / element.bytes(), of: own..own + 1 };
+            let input = Sums {
+                address: rank.send.sym_ptr().local() as u64,
+                first: 0,
+                count: bytes / element.bytes(),
+                of: own..own + 1,
+            };
             // SAFETY: the buffer is the rank's, and no kernel is running.
             unsafe { rank.patterns.write(element, &input) }?;
         }
@@ -113,7 +117,7 @@ fn time(
     let outcomes = world.each_with(ranks, |comm, Rank { patterns, send, recv, functions }| {
         let output = recv.sym_ptr().add(skew as u64);
         let count = if comm.rank() < destinations { blocks as usize * share } else { 0 };
-        let sums = Sums { address: output.local() as u64, count, of: 0..sources };
+        let sums = Sums { address: output.local() as u64, first: 0, count, of: 0..sources };
         // SAFETY: the shares are in the buffers, and the timing's host barriers keep the ranks' kernels apart.
         unsafe {
             patterns.poison(element, &sums)?;

@@ -1,84 +1,68 @@
 //! What one process measures.
+//!
+//! Starting NCCL takes longer than most jobs. So several start together, each writes a line when it
+//! is ready, and then one at a time is told to go by a line on its input.
 
-use std::process::{self, Command, Stdio};
+use std::io::{BufRead, BufReader, Write, stdin};
+use std::process::{self, Child, ChildStdout, Command, Stdio};
 use std::time::Duration;
-use std::{env, fmt, iter, thread};
+use std::{env, fmt, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use symfuse::{Options, World};
 
 use crate::results::Results;
-use crate::{all_reduce, blocks};
+use crate::setting::Setting;
+use crate::{blocks, collectives, first_call};
 
 /// NCCL's kernels have no deadline, so the job has one.
-const DEADLINE: Duration = Duration::from_secs(120);
+const DEADLINE: Duration = Duration::from_secs(180);
 
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     Blocks,
-    AllReduce { ranks: u32, setting: Setting },
+    FirstCall,
+    Collectives { ranks: u32, setting: Setting },
 }
 
-/// One way to tune `ncclAllReduce` on windows.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-pub struct Setting {
-    kernel: Option<String>,
-    blocks: Option<u32>,
-}
-
-const ONE_SHOT: &str = "AllReduce_AGxLL_R";
-
-impl Setting {
-    /// The one-shot kernel is several times slower than the best by 16 MiB, and would take minutes beyond.
-    pub fn largest(&self) -> usize {
-        if self.kernel.as_deref() == Some(ONE_SHOT) { 16 << 20 } else { all_reduce::LARGEST }
-    }
-
-    fn variables(&self) -> [(&'static str, Option<String>); 2] {
-        [("NCCL_SYM_KERNEL", self.kernel.clone()), ("NCCL_SYM_CTAS", self.blocks.map(|blocks| blocks.to_string()))]
-    }
-}
-
-impl fmt::Display for Setting {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("windows")?;
-        self.variables()
-            .into_iter()
-            .try_for_each(|(name, value)| value.map_or(Ok(()), |value| write!(f, " {name}={value}")))
-    }
+/// A job's process. It ends by itself if this is dropped before it has been told to go.
+pub struct Started<'a> {
+    pub job: &'a Job,
+    child: Child,
+    output: BufReader<ChildStdout>,
 }
 
 impl Job {
     pub fn all() -> impl Iterator<Item = Self> {
-        let all_reduces = all_reduce::RANKS.into_iter().flat_map(|ranks| {
-            [None, Some("AllReduce_RSxLD_AGxST"), Some(ONE_SHOT)].into_iter().flat_map(move |kernel| {
-                [None, Some(4), Some(all_reduce::block_budget(ranks))].map(|blocks| Self::AllReduce {
-                    ranks,
-                    setting: Setting { kernel: kernel.map(str::to_owned), blocks },
-                })
-            })
-        });
-        iter::once(Self::Blocks).chain(all_reduces)
+        let of = |ranks| Setting::all(ranks).map(move |setting| Self::Collectives { ranks, setting });
+        [Self::Blocks, Self::FirstCall].into_iter().chain(collectives::RANKS.into_iter().flat_map(of))
     }
 
-    pub fn run_in_child(&self) -> Result<Results> {
+    pub fn start(&self) -> Result<Started<'_>> {
         let mut child = Command::new(env::current_exe()?);
-        child.arg("--job").arg(serde_json::to_string(self)?).stderr(Stdio::inherit());
+        child.arg("--job").arg(serde_json::to_string(self)?).stdin(Stdio::piped()).stdout(Stdio::piped());
         // NCCL logs to standard output unless told otherwise.
         child.env("NCCL_DEBUG_FILE", "/dev/stderr").env("NCCL_GRAPH_MIXING_SUPPORT", "0").env_remove("NCCL_MAX_CTAS");
-        if let Self::AllReduce { setting, .. } = self {
-            for (name, value) in setting.variables() {
-                child.env_remove(name).envs(value.map(|value| (name, value)));
+        match self {
+            Self::Blocks => {}
+            Self::FirstCall => _ = child.env("CUDA_CACHE_DISABLE", "1"),
+            Self::Collectives { setting, .. } => {
+                for (name, value) in setting.variables() {
+                    child.env_remove(name).envs(value.map(|value| (name, value)));
+                }
             }
         }
-        let output = child.output()?;
-        ensure!(output.status.success(), "the job `{self}` ended with {}", output.status);
-        Ok(serde_json::from_slice(&output.stdout)?)
+        let mut child = child.spawn()?;
+        Ok(Started { job: self, output: BufReader::new(child.stdout.take().context("no pipe")?), child })
     }
 
     pub fn run_here(&self) -> Result<Results> {
-        let ranks = if let Self::AllReduce { ranks, .. } = self { *ranks } else { blocks::RANKS };
+        let ranks = match self {
+            Self::Blocks => blocks::RANKS,
+            Self::FirstCall => first_call::RANKS,
+            Self::Collectives { ranks, .. } => *ranks,
+        };
         // SAFETY: no other thread has started.
         unsafe { symfuse::prepare_shared_gpu(ranks) }?;
         thread::spawn(|| {
@@ -86,20 +70,36 @@ impl Job {
             eprintln!("Error: the job did not end within {DEADLINE:?}; check that nothing else uses the GPU");
             process::exit(1);
         });
-        let options = Options::new().timeout(DEADLINE / 4);
-        let world = World::gpu(&vec![0; ranks as usize], &options)?;
+        let options = Options::new().timeout(DEADLINE / 6);
+        // Ending the process is quicker than ending NCCL.
+        let world = &*Box::leak(Box::new(World::gpu(&vec![0; ranks as usize], &options)?));
         let mut results = Results {
             card: symfuse::gpus()?[0].name.clone(),
             nccl: symfuse::nccl_version(&options)?.to_string(),
             ..Results::default()
         };
+        println!();
+        ensure!(stdin().lines().next().is_some(), "the job `{self}` was called off");
         match self {
-            Self::Blocks => blocks::measure(&world, &mut results)?,
-            Self::AllReduce { setting, .. } => all_reduce::measure(&world, setting, &mut results)?,
+            Self::Blocks => blocks::measure(world, &mut results)?,
+            Self::FirstCall => results.first_call_seconds = Some(first_call::seconds(world)?),
+            Self::Collectives { setting, .. } => collectives::measure(world, setting, &mut results)?,
         }
-        // Ending the process is quicker than ending NCCL.
-        std::mem::forget(world);
         Ok(results)
+    }
+}
+
+impl Started<'_> {
+    pub fn await_ready(&mut self) -> Result<()> {
+        ensure!(self.output.skip_until(b'\n')? > 0, "the job `{}` could not start", self.job);
+        Ok(())
+    }
+
+    pub fn run(mut self) -> Result<Results> {
+        writeln!(self.child.stdin.take().context("no pipe")?)?;
+        let (results, status) = (serde_json::from_reader(self.output), self.child.wait()?);
+        ensure!(status.success(), "the job `{}` ended with {status}", self.job);
+        Ok(results?)
     }
 }
 
@@ -107,7 +107,8 @@ impl fmt::Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Blocks => f.write_str("building blocks"),
-            Self::AllReduce { ranks, setting } => write!(f, "all-reduce, {ranks} ranks, {setting}"),
+            Self::FirstCall => f.write_str("first call"),
+            Self::Collectives { ranks, setting } => write!(f, "{ranks} ranks, {setting}"),
         }
     }
 }

@@ -2,31 +2,43 @@
 //!
 //! NCCL reads its settings once per process, so each [job](job) is a child process.
 
-mod all_reduce;
 mod blocks;
+mod collectives;
+mod first_call;
 mod job;
+#[path = "../../../src/bin/symfuse/operation.rs"]
+#[allow(dead_code, reason = "the command uses the rest")]
+mod operation;
 mod pattern;
 #[path = "../../../src/bin/symfuse/plot.rs"]
 mod plot;
 mod plots;
+#[path = "../../../src/bin/symfuse/reference.rs"]
+#[allow(dead_code, reason = "the command uses the rest")]
+mod reference;
 mod report;
 mod results;
 mod rivals;
+mod setting;
+mod shapes;
 mod timing;
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 use symfuse::{Ptx, include_ptx};
 
-use crate::job::Job;
+use crate::job::{Job, Started};
 use crate::results::Results;
+
+/// How many jobs start together.
+const BATCH: usize = 10;
 
 static PTX: Ptx = include_ptx!("benchmarks");
 
-/// Measures symfuse against NCCL's building blocks and `ncclAllReduce`, and prints the tables.
+/// Measures symfuse against NCCL's building blocks and collectives, and prints the tables.
 #[derive(Parser)]
 struct Cli {
     /// The folder for results.json and the plots
@@ -49,7 +61,7 @@ struct Cli {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Blocks,
-    AllReduce,
+    Collectives,
 }
 
 fn main() -> Result<()> {
@@ -68,21 +80,26 @@ fn main() -> Result<()> {
         None => {
             symfuse::gpus()?;
             create_folder()?;
-            measure(cli.only)?
+            measure(cli.only, &cli.out.join("results.json"))?
         }
     };
     create_folder()?;
     print!("{}", report::tables(&results)?);
-    fs::write(cli.out.join("results.json"), serde_json::to_string_pretty(&results)?)?;
     plots::draw(&results, &cli.out)
 }
 
-fn measure(only: Option<Part>) -> Result<Results> {
+/// `file` is written after each job, so a failure loses none before it.
+fn measure(only: Option<Part>, file: &Path) -> Result<Results> {
     let wanted = |job: &Job| only.is_none_or(|part| (part == Part::Blocks) == matches!(job, Job::Blocks));
     let (jobs, mut results) = (Job::all().filter(wanted).collect::<Vec<_>>(), Results::default());
-    for (job, number) in jobs.iter().zip(1..) {
-        eprintln!("[{number}/{}] {job}", jobs.len());
-        results.add(job.run_in_child()?);
+    for (batch, first) in jobs.chunks(BATCH).zip((1..).step_by(BATCH)) {
+        let mut batch = batch.iter().map(Job::start).collect::<Result<Vec<_>>>()?;
+        batch.iter_mut().try_for_each(Started::await_ready)?;
+        for (started, number) in batch.into_iter().zip(first..) {
+            eprintln!("[{number}/{}] {}", jobs.len(), started.job);
+            results.add(started.run()?);
+            fs::write(file, serde_json::to_string_pretty(&results)?)?;
+        }
     }
     Ok(results)
 }

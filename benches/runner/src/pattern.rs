@@ -50,6 +50,8 @@ impl Element {
 #[derive(Clone)]
 pub struct Sums {
     pub address: u64,
+    /// Where in the inputs they start.
+    pub first: usize,
     pub count: usize,
     pub of: Range<u32>,
 }
@@ -106,6 +108,7 @@ impl Patterns {
     fn pattern(&self, element: Element, sums: &Sums, poison: u32) -> Pattern {
         Pattern {
             address: sums.address,
+            first: sums.first as u64,
             count: sums.count as u64,
             table: self.state.sym_ptr().add((element as usize * 2 * ZERO) as u64),
             element_bytes: element.bytes() as u32,
@@ -118,20 +121,21 @@ impl Patterns {
 
 #[cfg(test)]
 mod tests {
-    use symfuse::{AllReduce, AllReduceOptions, Options, World};
+    use symfuse::{CollectiveOptions, Collectives, Options, World};
 
     use super::*;
 
     fn check_an_all_reduce<T: symfuse::Element>(element: Element) {
         let outcomes = World::cpu(8, &Options::new()).unwrap().each(|comm| {
             let (patterns, send, mut recv) = (Patterns::new(comm)?, comm.alloc::<T>(999)?, comm.alloc::<T>(999)?);
-            let sums = |buffer: &SymBuffer<T>, of| Sums { address: buffer.sym_ptr().local() as u64, count: 999, of };
+            let sums =
+                |buffer: &SymBuffer<T>, of| Sums { address: buffer.sym_ptr().local() as u64, first: 0, count: 999, of };
             let (input, output) = (sums(&send, comm.rank()..comm.rank() + 1), sums(&recv, 0..8));
-            let mut all_reduce = AllReduce::new(comm, &AllReduceOptions::new())?;
+            let all_reduce = Collectives::new(comm, &CollectiveOptions::new())?;
             // SAFETY: the buffers are this rank's, and the stream orders their uses.
             unsafe {
                 patterns.write(element, &input)?;
-                all_reduce.run(&send, &mut recv)?;
+                all_reduce.all_reduce(&send, &mut recv, symfuse::ReduceOp::Sum)?;
                 let after_the_call = patterns.are_right(element, &output)?;
                 patterns.poison(element, &Sums { count: 1, ..output.clone() })?;
                 Ok([after_the_call, patterns.are_right(element, &output)?])

@@ -6,16 +6,17 @@ use std::path::Path;
 use anyhow::Result;
 use plotters::prelude::*;
 
-use crate::all_reduce::RANKS;
 use crate::blocks::{SHAPES, row};
+use crate::collectives::RANKS;
 use crate::pattern::Element;
 use crate::plot::{self, Area, COLOURS, FONT, Series};
 use crate::report::{NCCL_BEST, NCCL_DEFAULT};
 use crate::results::{BlockKernel, Contender, Layout, Results};
+use crate::shapes::Op;
 
 pub fn draw(results: &Results, folder: &Path) -> Result<()> {
     let title = |what: &str| format!("{what}; all ranks on one {}, NCCL {}", results.card, results.nccl);
-    if !results.all_reduces.is_empty() {
+    if !results.collectives.is_empty() {
         let picture = plot::svg(&title("All-reduce of f32 in a graph"), (1140, 400), |area| {
             area.split_evenly((1, RANKS.len()))
                 .iter()
@@ -23,6 +24,18 @@ pub fn draw(results: &Results, folder: &Path) -> Result<()> {
                 .try_for_each(|(area, ranks)| all_reduce(results, area, ranks))
         });
         fs::write(folder.join("all-reduce.svg"), picture?)?;
+        let picture = plot::svg(&title("f32 on 8 ranks, in a graph"), (1140, 900), |area| {
+            let lines = [
+                (Contender::Symfuse, "symfuse"),
+                (Contender::Nccl, "NCCL, best setting"),
+                (Contender::SymfuseStaged, "symfuse, staged"),
+                (Contender::NcclPlain, "NCCL, plain buffers"),
+            ];
+            area.split_evenly((3, 3)).iter().zip(Op::ALL).try_for_each(|(area, op)| {
+                plot::times(area, &format!("{op:?}"), &lines.map(|line| series(results, op, 8, line)))
+            })
+        });
+        fs::write(folder.join("collectives.svg"), picture?)?;
     }
     if !results.blocks.is_empty() {
         let picture = plot::svg(&title("ReduceSumCopy on 16 blocks"), (1140, 620), |area| {
@@ -42,17 +55,18 @@ pub fn draw(results: &Results, folder: &Path) -> Result<()> {
 fn all_reduce(results: &Results, area: &Area<'_>, ranks: u32) -> Result<()> {
     let lines = [
         (Contender::Symfuse, "symfuse"),
-        (Contender::NcclAllReduce, "ncclAllReduce, best setting"),
+        (Contender::Nccl, "ncclAllReduce, best setting"),
         (Contender::NcclBlocks, "NCCL's C++ blocks"),
-    ]
-    .map(|(contender, name)| {
-        let messages = results.messages().filter(|message| (message.ranks, message.element) == (ranks, Element::F32));
-        Series {
-            name: name.to_owned(),
-            points: messages.map(|message| (message.bytes as f64, results.time(message, contender))).collect(),
-        }
-    });
-    plot::times(area, &format!("{ranks} ranks"), &lines)
+    ];
+    plot::times(area, &format!("{ranks} ranks"), &lines.map(|line| series(results, Op::AllReduce, ranks, line)))
+}
+
+fn series(results: &Results, op: Op, ranks: u32, (contender, name): (Contender, &str)) -> Series {
+    let messages = results.messages(op).filter(|message| (message.ranks, message.element) == (ranks, Element::F32));
+    Series {
+        name: name.to_owned(),
+        points: messages.map(|message| (message.bytes as f64, results.time(message, contender))).collect(),
+    }
 }
 
 fn blocks(results: &Results, area: &Area<'_>, layout: Layout, element: Element) -> Result<()> {

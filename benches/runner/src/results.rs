@@ -3,16 +3,18 @@
 use serde::{Deserialize, Serialize};
 
 use crate::pattern::Element;
+use crate::shapes::Op;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Results {
     pub card: String,
     pub nccl: String,
     pub blocks: Vec<BlockCall>,
-    pub all_reduces: Vec<AllReduceCall>,
+    pub collectives: Vec<CollectiveCall>,
     /// The host's time to enqueue one call.
-    pub enqueues: Vec<AllReduceCall>,
+    pub enqueues: Vec<CollectiveCall>,
     pub ceilings: Vec<Ceiling>,
+    pub first_call_seconds: Option<f64>,
 }
 
 /// Microseconds per call, over the samples.
@@ -67,22 +69,26 @@ pub struct BlockCall {
 pub enum Contender {
     /// With its default options.
     Symfuse,
+    SymfuseStaged,
     /// With one algorithm for all sizes, to check the tuning table.
     SymfuseForced,
     /// The all-reduce made of NCCL's C++ blocks.
     NcclBlocks,
-    NcclAllReduce,
+    /// NCCL's own call, on any buffers.
+    Nccl,
+    NcclPlain,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
+    pub op: Op,
     pub ranks: u32,
     pub element: Element,
     pub bytes: usize,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct AllReduceCall {
+pub struct CollectiveCall {
     pub message: Message,
     pub contender: Contender,
     /// The algorithm, grid or environment.
@@ -110,9 +116,10 @@ impl Results {
     pub fn add(&mut self, other: Self) {
         (self.card, self.nccl) = (other.card, other.nccl);
         self.blocks.extend(other.blocks);
-        self.all_reduces.extend(other.all_reduces);
+        self.collectives.extend(other.collectives);
         self.enqueues.extend(other.enqueues);
         self.ceilings.extend(other.ceilings);
+        self.first_call_seconds = self.first_call_seconds.or(other.first_call_seconds);
     }
 
     /// The best GB/s of any of `kernels`, or NaN if none was measured.
@@ -123,16 +130,20 @@ impl Results {
 
     /// The time at the contender's best setting, or NaN if it was not measured.
     pub fn time(&self, message: Message, contender: Contender) -> f64 {
-        best_time(&self.all_reduces, message, contender)
+        best_time(&self.collectives, message, contender)
     }
 
     /// The messages that symfuse was timed on.
-    pub fn messages(&self) -> impl Iterator<Item = Message> {
-        self.all_reduces.iter().filter(|call| call.contender == Contender::Symfuse).map(|call| call.message)
+    pub fn messages(&self, op: Op) -> impl Iterator<Item = Message> {
+        self.collectives
+            .iter()
+            .filter(move |call| (call.contender, call.message.op) == (Contender::Symfuse, op))
+            .map(|call| call.message)
     }
 }
 
-pub fn best_time(calls: &[AllReduceCall], message: Message, contender: Contender) -> f64 {
-    let calls = calls.iter().filter(|call| call.message == message && call.contender == contender);
+pub fn best_time(calls: &[CollectiveCall], message: Message, contender: Contender) -> f64 {
+    let counts = |timed| timed == contender || (timed, contender) == (Contender::NcclPlain, Contender::Nccl);
+    let calls = calls.iter().filter(|call| call.message == message && counts(call.contender));
     calls.map(|call| call.micros.median).fold(f64::NAN, f64::min)
 }

@@ -1,14 +1,16 @@
 //! The CPU back end's stand-in for a GPU and NCCL.
 
 mod memory;
+mod post;
 mod stream;
 
 use std::sync::{Arc, Mutex};
 
 pub(crate) use memory::Extent;
 use memory::{Memory, STRIDE_4G};
+use post::Post;
 pub use stream::Traffic;
-use stream::{Body, Stream};
+use stream::{Body, Chore, Stream};
 use symfuse_kernels::abi;
 
 use crate::buffer::Registration;
@@ -20,38 +22,35 @@ use crate::{Backend, Error, Grid, Properties, Requirements, Result};
 
 pub(crate) struct Device {
     stream: Stream,
+    post: Arc<Post>,
     /// The launches so far, while a graph is being captured.
     capture: Mutex<Option<Vec<Job>>>,
 }
 
-/// A recorded launch.
-pub(crate) struct Job {
-    stream: Stream,
-    grid: Grid,
-    body: Body,
-}
-
-impl Job {
-    pub fn replay(&self) -> Result<()> {
-        self.stream.launch(self.grid, self.body.clone())
-    }
-}
+/// Enqueues recorded work again.
+pub(crate) type Job = Box<dyn Fn() -> Result<()> + Send + Sync>;
 
 impl Device {
-    pub fn open_all(ranks: u32) -> Result<Vec<Self>> {
-        let memory = Arc::new(Memory::new(ranks)?);
+    pub fn open_all(ranks: u32, node_size: u32) -> Result<Vec<Self>> {
+        let (memory, post) = (Arc::new(Memory::new(ranks)?), Arc::<Post>::default());
         (0..ranks)
-            .map(|rank| Ok(Self { stream: Stream::spawn(memory.clone(), rank)?, capture: Mutex::default() }))
+            .map(|rank| {
+                Ok(Self {
+                    stream: Stream::spawn(memory.clone(), rank, node_size)?,
+                    post: post.clone(),
+                    capture: Mutex::default(),
+                })
+            })
             .collect()
     }
 
     pub fn properties(&self) -> Properties {
-        let (rank, size) = (self.stream.rank, self.stream.memory.ranks);
+        let Stream { rank, node_size, .. } = self.stream;
         Properties {
             rank,
-            size,
-            lsa_rank: rank,
-            lsa_size: size,
+            size: self.stream.memory.ranks,
+            lsa_rank: rank % node_size,
+            lsa_size: node_size,
             device_api: true,
             multimem: true,
             backend: Backend::Cpu,
@@ -72,9 +71,21 @@ impl Device {
     }
 
     pub fn launch(&self, grid: Grid, body: Body) -> Result<()> {
+        let stream = self.stream.clone();
+        self.enqueue(Box::new(move || stream.launch(grid, body.clone())))
+    }
+
+    /// Enqueues work that is no kernel. The stream keeps the windows alive for it.
+    pub fn run(&self, chore: impl Fn(&Post) -> Result<(), String> + Send + Sync + 'static) -> Result<()> {
+        let (stream, post) = (self.stream.clone(), self.post.clone());
+        let chore: Chore = Arc::new(move || chore(&post));
+        self.enqueue(Box::new(move || stream.run(chore.clone())))
+    }
+
+    fn enqueue(&self, job: Job) -> Result<()> {
         match &mut *lock(&self.capture) {
-            Some(jobs) => jobs.push(Job { stream: self.stream.clone(), grid, body }),
-            None => self.stream.launch(grid, body)?,
+            Some(jobs) => jobs.push(job),
+            None => job()?,
         }
         Ok(())
     }
@@ -96,12 +107,12 @@ impl Device {
         let extent = rank.all_succeed("alloc", shared.ok_or(Error::RankFailed { rank: 0, call: "alloc" }))?;
 
         let window = abi::Window {
-            flat_base: memory.flat_base() + start,
+            flat_base: self.stream.node_base() + start,
             bytes,
             stride_4g: STRIDE_4G.into(),
             multicast_offset_4k: (start >> 12) as u32,
-            lsa_rank: self.stream.rank,
-            lsa_size: memory.ranks,
+            lsa_rank: rank.properties.lsa_rank,
+            lsa_size: rank.properties.lsa_size,
         };
         Ok(Registration {
             window,
@@ -112,10 +123,10 @@ impl Device {
     }
 
     pub fn create_resources(&self, rank: &Rank, requirements: Requirements) -> Result<Resources> {
-        let memory = &self.stream.memory;
+        let ranks = self.stream.node_size;
         let Registration { window, _lease, .. } =
-            self.alloc_window(rank, 4 * abi::barrier_words(requirements.barriers, memory.ranks))?;
-        let multicast_base = abi::emulated_multicast_base(memory.flat_base(), STRIDE_4G, memory.ranks as u8);
+            self.alloc_window(rank, 4 * abi::barrier_words(requirements.barriers, ranks))?;
+        let multicast_base = abi::emulated_multicast_base(self.stream.node_base(), STRIDE_4G, ranks as u8);
         Ok(Resources {
             window,
             barrier_offset: 0,

@@ -26,6 +26,8 @@ pub struct Traffic {
 }
 
 pub type Body = Arc<dyn Fn() + Send + Sync>;
+/// Work for the stream's thread that is no kernel.
+pub type Chore = Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
 type Work = Box<dyn FnOnce(&mut Simulator) + Send>;
 
 /// What the stream's thread tells the host.
@@ -60,12 +62,13 @@ pub struct Stream {
     pub status: Arc<Status>,
     pub memory: Arc<Memory>,
     pub rank: u32,
+    pub node_size: u32,
 }
 
 impl Stream {
     /// The thread ends when the last clone is gone and the queue is empty. Each launch holds all
     /// the memory it may touch, so nobody needs to wait for that.
-    pub fn spawn(memory: Arc<Memory>, rank: u32) -> Result<Self> {
+    pub fn spawn(memory: Arc<Memory>, rank: u32, node_size: u32) -> Result<Self> {
         let status = Arc::new(Status::default());
         let sink = FaultSink { failed: 0, reserved: 0, record: status.record.as_ptr() as u64 };
         for (word, value) in status.sink.iter().zip(bytemuck::must_cast::<_, [u64; 2]>(sink)) {
@@ -80,16 +83,21 @@ impl Stream {
             .name(format!("symfuse rank {rank}"))
             .spawn(run)
             .map_err(|error| Error::Simulator(format!("cannot start a thread; use fewer ranks: {error}")))?;
-        Ok(Self { queue, status, memory, rank })
+        Ok(Self { queue, status, memory, rank, node_size })
+    }
+
+    /// Where the memory of the node's first rank starts. Kernels reach no other node's.
+    pub fn node_base(&self) -> u64 {
+        self.memory.flat_base() + u64::from(self.rank - self.rank % self.node_size) * STRIDE
     }
 
     pub fn launch(&self, grid: Grid, body: Body) -> Result<()> {
         let (status, windows) = (self.status.clone(), self.memory.live());
         let private = [&status.sink[..], &status.record[..]].map(<[_]>::as_ptr_range);
         let machine = Machine {
-            rank: self.rank.into(),
-            ranks: self.memory.ranks.into(),
-            flat_base: self.memory.flat_base(),
+            rank: (self.rank % self.node_size).into(),
+            ranks: self.node_size.into(),
+            flat_base: self.node_base(),
             stride: STRIDE,
             windows: windows.iter().map(|window| window.range.clone()).collect(),
             private: private.iter().map(|range| range.start as u64..range.end as u64).collect(),
@@ -109,6 +117,18 @@ impl Stream {
             traffic.loaded += launch.traffic.loaded.get();
             traffic.stored += launch.traffic.stored.get();
             traffic.trips += launch.traffic.trips.get();
+        }))
+    }
+
+    pub fn run(&self, chore: Chore) -> Result<()> {
+        let (status, windows) = (self.status.clone(), self.memory.live());
+        self.send(Box::new(move |_| {
+            let _kept_alive = windows;
+            if status.failure.get().is_none()
+                && let Err(failure) = chore()
+            {
+                status.failure.get_or_init(|| failure);
+            }
         }))
     }
 

@@ -11,10 +11,9 @@ use symfuse_kernels::abi::FAULT_SINK_SYMBOL;
 
 use super::member::Member;
 use crate::ptx::awaits_earlier_kernels;
-use crate::rendezvous::lock;
+
 use crate::{Error, Grid, Result, Version, driver_version};
 
-/// The module's fault sink is that of the rank that loaded it.
 pub(crate) struct Entry {
     module: sys::CUmodule,
     function: sys::CUfunction,
@@ -33,7 +32,7 @@ unsafe impl Send for Entry {}
 unsafe impl Sync for Entry {}
 
 impl Entry {
-    pub(super) fn load(member: &Member, ptx: String, name: &str) -> Result<Self> {
+    pub(super) fn load(member: &Member, ptx: String, name: &str, needs_sink: bool) -> Result<Self> {
         let c_string = |text: String| {
             CString::new(text).map_err(|_| Error::InvalidArgument("the PTX holds a NUL byte".to_owned()))
         };
@@ -49,12 +48,15 @@ impl Entry {
             max_threads: 0,
             last_residency: AtomicU64::new(0),
         };
-        let stream = lock(&member.stream).clone();
+        let stream = &member.idle_stream;
         // SAFETY: the module is live, and `symfuse-kernels` defines the variable as a `u64`.
         unsafe {
             entry.function = result::module::get_function(entry.module, c_string(name.to_owned())?)?;
             let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
             entry.max_threads = result::function::get_function_attribute(entry.function, attribute)?.unsigned_abs();
+            if !needs_sink {
+                return Ok(entry);
+            }
             let (variable, _) = result::module::get_global(entry.module, FAULT_SINK_SYMBOL.to_owned())?;
             let address = [member.sink.address];
             result::memcpy_htod_async(variable, &address, stream.cu_stream())?;

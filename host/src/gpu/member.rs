@@ -1,12 +1,12 @@
 //! The CUDA and NCCL objects of a rank, and the order in which they are released.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::{CudaContext, CudaStream, result, sys};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result, sys};
 use symfuse_kernels::abi::{FaultRecord, FaultSink};
 
 use super::GpuInfo;
@@ -29,10 +29,7 @@ pub(super) struct EntryKey {
     pub ptx: (usize, usize),
     pub name: &'static str,
     pub bound: Option<u32>,
-    pub device: usize,
-    /// The member, if the module has variables. Otherwise the ranks of a GPU use one copy, as
-    /// several would push each other out of the instruction caches.
-    pub owner: Option<usize>,
+    pub member: usize,
 }
 
 pub(super) struct Member {
@@ -42,6 +39,11 @@ pub(super) struct Member {
     pub ranks_on_device: u32,
     pub overlap: Overlap,
     pub stream: Mutex<Arc<CudaStream>>,
+    pub idle_stream: Arc<CudaStream>,
+    /// The end of the last call on another stream, until the rank's own stream waits for it.
+    pub elsewhere: Mutex<Option<CudaEvent>>,
+    /// How many collectives it has enqueued.
+    pub collectives: AtomicU64,
     comm: Mutex<Result<Comm>>,
     /// Why the communicator had to be aborted, which also unmapped its windows.
     pub aborted: OnceLock<Error>,
@@ -66,6 +68,9 @@ impl Member {
             overlap: Overlap::new(info.multiprocessors, ranks_on_device),
             sink: Sink::new(&stream)?,
             stream: Mutex::new(stream),
+            idle_stream: context.new_stream()?,
+            elsewhere: Mutex::default(),
+            collectives: AtomicU64::new(0),
             comm: Mutex::new(Ok(comm)),
             aborted: OnceLock::new(),
             has_run_nccl: AtomicBool::new(false),
@@ -78,14 +83,20 @@ impl Member {
     }
 
     /// Makes NCCL calls with the right context current, one thread at a time.
-    pub fn with_comm<R>(&self, calls: impl FnOnce(&Comm) -> Result<R>) -> Result<R> {
+    pub fn with_comm<R>(&self, calls: impl FnOnce(&mut Comm) -> Result<R>) -> Result<R> {
         self.context.bind_to_thread()?;
-        calls(lock(&self.comm).as_ref().map_err(Clone::clone)?)
+        calls(lock(&self.comm).as_mut().map_err(|error| error.clone())?)
+    }
+
+    pub fn settled_stream(&self) -> Result<Arc<CudaStream>> {
+        let stream = lock(&self.stream).clone();
+        lock(&self.elsewhere).take().map_or(Ok(()), |call| stream.wait(&call))?;
+        Ok(stream)
     }
 
     /// Waits for the stream. At the timeout it aborts the communicator, which ends NCCL's kernels.
     pub fn await_nccl(&self, call: &'static str) -> Result<()> {
-        let (done, start) = (lock(&self.stream).record_event(None)?, Instant::now());
+        let (done, start) = (self.settled_stream()?.record_event(None)?, Instant::now());
         while !done.try_is_complete()? {
             if start.elapsed() > self.timeout {
                 let late = self.aborted.get_or_init(|| Error::RanksLate { call, waited: self.timeout });
@@ -100,7 +111,7 @@ impl Member {
     /// Waits for every kernel on the GPU.
     fn quiesce(&self) -> Result<()> {
         if self.has_run_nccl.swap(false, Ordering::Relaxed) {
-            self.await_nccl("ncclAllReduce")?;
+            self.await_nccl("a call through NCCL")?;
         }
         Ok(self.context.synchronize()?)
     }

@@ -5,6 +5,7 @@ mod entry;
 mod graph;
 mod member;
 mod overlap;
+mod streams;
 mod window;
 
 use std::ffi::{c_int, c_void};
@@ -12,6 +13,7 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, DevicePtr, result};
@@ -77,27 +79,41 @@ impl Device {
         &self.clique.members[self.index]
     }
 
-    /// All ranks call it together.
+    /// What NCCL says before [`open_node`](Self::open_node), with no support claimed yet.
     pub fn properties(&self) -> Result<Properties> {
         let member = self.member();
-        let ((world, lsa), support) = member.with_comm(|comm| Ok((comm.teams(), comm.support()?)))?;
-        let (device_api, multimem) = support.unwrap_or_else(|| {
-            let device_api = self.can_create_dev_comm(false);
-            (device_api, device_api && lsa.size() > 1 && member.info.multicast && self.can_create_dev_comm(true))
-        });
+        let (world, lsa) = member.with_comm(|comm| Ok(comm.teams()))?;
+        // The team is empty if NCCL could not start its device API.
+        let lsa = if lsa.size() == 0 { world } else { lsa };
         Ok(Properties {
             rank: world.rank(),
             size: world.size(),
             lsa_rank: lsa.rank(),
             lsa_size: lsa.size(),
-            device_api,
-            multimem,
+            device_api: false,
+            multimem: false,
             backend: Backend::Gpu {
                 device: member.context.ordinal(),
                 nccl: member.nccl.version,
                 ranks_on_device: member.ranks_on_device,
             },
         })
+    }
+
+    /// Splits the communicator if it spans nodes, and tells whether this node has the device API and
+    /// multimem. All ranks call it together.
+    pub fn open_node(&self, &Properties { rank, size, lsa_size, .. }: &Properties) -> Result<(bool, bool)> {
+        let member = self.member();
+        let support = member.with_comm(|comm| {
+            if lsa_size < size {
+                comm.split_by_node(rank, lsa_size)?;
+            }
+            comm.support()
+        })?;
+        Ok(support.unwrap_or_else(|| {
+            let device_api = self.can_create_dev_comm(false);
+            (device_api, device_api && lsa_size > 1 && member.info.multicast && self.can_create_dev_comm(true))
+        }))
     }
 
     pub fn fault_record(&self) -> Result<FaultRecord> {
@@ -115,34 +131,6 @@ impl Device {
 
     pub fn release_retired(&self) {
         self.member().release_retired();
-    }
-
-    pub fn stream(&self) -> Arc<CudaStream> {
-        lock(&self.member().stream).clone()
-    }
-
-    pub fn check_stream(&self, stream: &CudaStream) -> Result<()> {
-        const PER_THREAD: usize = 2;
-        let (member, handle) = (self.member(), stream.cu_stream() as usize);
-        require!(
-            stream.context().cu_ctx() == member.context.cu_ctx(),
-            "the stream is not of the primary context of GPU {}, where this rank runs; create it there",
-            member.context.ordinal(),
-        );
-        require!(handle != PER_THREAD, "the per-thread stream is a different one on each thread; use `new_stream`");
-        require!(
-            member.ranks_on_device == 1 || handle > PER_THREAD,
-            "ranks that share a GPU would wait for each other on the default stream; use `new_stream`"
-        );
-        Ok(())
-    }
-
-    pub fn set_stream(&self, stream: Arc<CudaStream>) -> Result<()> {
-        self.check_stream(&stream)?;
-        let mut current = lock(&self.member().stream);
-        stream.join(&current)?;
-        *current = stream;
-        Ok(())
     }
 
     /// # Safety
@@ -167,33 +155,88 @@ impl Device {
         Ok(stream.synchronize()?)
     }
 
+    /// Loads an entry for this rank, and for the others on its GPU: by the time that they ask,
+    /// this rank's kernel may be waiting for them, and loading would wait for it.
     pub fn load(&self, ptx: Ptx, name: &'static str, bound: Option<u32>) -> Result<Arc<Entry>> {
-        let member = self.member();
-        let key = |owner| EntryKey { ptx: ptx.identity(), name, bound, device: member.context.ordinal(), owner };
         let mut entries = lock(&self.clique.entries);
-        if let Some(entry) = entries.get(&key(None)).or(entries.get(&key(Some(self.index)))) {
-            return Ok(entry.clone());
+        let key = |owner| self.key(ptx, name, bound, owner);
+        if !entries.contains_key(&key(self.index)) {
+            let module = ptx.extract(self.member().info.compute_capability, name, bound)?;
+            // Without variables one copy serves all. Several would push each other out of the instruction caches.
+            let shared = (!uses_variables(&module))
+                .then(|| Entry::load(self.member(), module.clone(), name, false))
+                .transpose()?
+                .map(Arc::new);
+            for (index, member) in self.neighbours() {
+                let own = || Entry::load(member, module.clone(), name, true).map(Arc::new);
+                entries.insert(key(index), shared.clone().map_or_else(own, Ok)?);
+            }
         }
-        let module = ptx.extract(member.info.compute_capability, name, bound)?;
-        let owner = uses_variables(&module).then_some(self.index);
-        Ok(entries.entry(key(owner)).or_insert(Arc::new(Entry::load(member, module, name)?)).clone())
+        Ok(entries[&key(self.index)].clone())
     }
 
-    /// # Safety
-    ///
-    /// Both addresses hold `count` elements of `data_type` until the stream has done the work.
-    pub unsafe fn nccl_all_reduce(&self, addresses: [u64; 2], count: usize, data_type: c_int, op: c_int) -> Result<()> {
-        let member = self.member();
-        member.has_run_nccl.store(true, Ordering::Relaxed);
-        // NCCL's kernels start early if they can, and any other work in between prevents that.
-        if !member.overlap.has_room_for(u32::MAX) {
-            member.context.bind_to_thread()?;
-            let spare = member.sink.address + offset_of!(FaultSink, reserved) as u64;
-            // SAFETY: nothing reads the byte.
-            unsafe { result::memset_d8_async(spare, 0, 1, self.stream().cu_stream()) }?;
+    /// Loading waits for the GPU's running kernels. So unless the entry is there already, this waits
+    /// until the GPU's other ranks have enqueued the collectives that this one's are waiting for.
+    pub fn load_between_collectives(
+        &self,
+        ptx: Ptx,
+        name: &'static str,
+        bound: Option<u32>,
+        timeout: Duration,
+    ) -> Result<Arc<Entry>> {
+        let (count, start) = (|member: &Member| member.collectives.load(Ordering::Acquire), Instant::now());
+        while !lock(&self.clique.entries).contains_key(&self.key(ptx, name, bound, self.index))
+            && let Some((rank, _)) = self.neighbours().find(|(_, member)| count(member) < count(self.member()))
+        {
+            require!(
+                start.elapsed() < timeout,
+                "a kernel cannot be loaded while rank {rank}, on the same GPU, is behind with its collectives; \
+                 make each call for all ranks before the next, or put them in a `group`"
+            );
+            thread::sleep(Duration::from_micros(100));
         }
-        // SAFETY: the same contract.
-        self.member().with_comm(|comm| unsafe { comm.all_reduce(addresses, count, data_type, op, &self.stream()) })
+        self.load(ptx, name, bound)
+    }
+
+    pub fn count_collective(&self) {
+        self.member().collectives.fetch_add(1, Ordering::Release);
+    }
+
+    pub fn multiprocessors_per_rank(&self) -> u32 {
+        self.member().info.multiprocessors / self.member().ranks_on_device
+    }
+
+    fn key(&self, ptx: Ptx, name: &'static str, bound: Option<u32>, member: usize) -> EntryKey {
+        EntryKey { ptx: ptx.identity(), name, bound, member }
+    }
+
+    /// The members on this rank's GPU, itself included.
+    fn neighbours(&self) -> impl Iterator<Item = (usize, &Member)> {
+        self.clique
+            .members
+            .iter()
+            .enumerate()
+            .filter(|(_, member)| member.context.ordinal() == self.context().ordinal())
+    }
+
+    /// Has `enqueue` put NCCL's own kernels on `stream`, or on the rank's own.
+    pub fn run_nccl(
+        &self,
+        stream: Option<&CudaStream>,
+        enqueue: impl FnOnce(&Comm, &CudaStream) -> Result<()>,
+    ) -> Result<()> {
+        let (member, own_stream) = (self.member(), self.stream());
+        let stream = stream.unwrap_or(&own_stream);
+        member.has_run_nccl.store(true, Ordering::Relaxed);
+        member.with_comm(|comm| {
+            // NCCL's kernels start early if they can, and any other work in between prevents that.
+            if !member.overlap.has_room_for(u32::MAX) {
+                let spare = member.sink.address + offset_of!(FaultSink, reserved) as u64;
+                // SAFETY: nothing reads the byte.
+                unsafe { result::memset_d8_async(spare, 0, 1, stream.cu_stream()) }?;
+            }
+            enqueue(comm, stream)
+        })
     }
 
     /// Meets the ranks of other processes. If one is missing, the communicator is aborted.

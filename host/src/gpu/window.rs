@@ -1,4 +1,5 @@
 //! Windows and device communicators from NCCL, checked against what symfuse believes of them.
+//! To NCCL they belong to a communicator of one node.
 
 use std::ptr;
 
@@ -124,10 +125,7 @@ impl Device {
         // SAFETY: with device API support, a window handle is the device address of this struct.
         unsafe { self.read(handle, &mut raw) }?;
         let [raw] = raw;
-        self.expect(
-            (raw.lsa_rank, raw.world_rank) == (properties.lsa_rank, properties.rank) && raw.stride_4g > 0,
-            "window",
-        )?;
+        self.expect([raw.lsa_rank, raw.world_rank] == [properties.lsa_rank; 2] && raw.stride_4g > 0, "window")?;
         Ok(abi::Window::new(raw, bytes, properties.lsa_size))
     }
 
@@ -144,7 +142,7 @@ impl Device {
 
         let plausible = |fields: &DevCommFields| {
             (fields.rank, fields.size, fields.lsa_rank, fields.lsa_size, fields.barriers)
-                == (properties.rank, properties.size, properties.lsa_rank, properties.lsa_size, barriers)
+                == (properties.lsa_rank, properties.lsa_size, properties.lsa_rank, properties.lsa_size, barriers)
                 && fields.resource_window != 0
                 && (!multimem || fields.multicast_base != 0)
         };

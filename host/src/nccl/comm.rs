@@ -14,6 +14,9 @@ use crate::Result;
 pub(crate) struct Comm {
     pub nccl: &'static Nccl,
     pub handle: sys::Comm,
+    /// If it spans nodes, this rank's node and then its rail. NCCL has windows across nodes only with
+    /// GPU-initiated networking, so the node's communicator has them.
+    parts: Vec<Comm>,
 }
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time; the owner keeps it in a mutex.
@@ -24,26 +27,63 @@ impl Comm {
         let mut handles = vec![ptr::null_mut(); devices.len()];
         // SAFETY: there is room for one handle per device.
         unsafe { call!(nccl, ncclCommInitAll(handles.as_mut_ptr(), devices.len() as c_int, devices.as_ptr())) }?;
-        Ok(handles.into_iter().map(|handle| Self { nccl, handle }).collect())
+        Ok(handles.into_iter().map(|handle| Self { nccl, handle, parts: Vec::new() }).collect())
     }
 
     pub fn init_rank(nccl: &'static Nccl, id: UniqueId, rank: c_int, size: c_int) -> Result<Self> {
         let mut handle = ptr::null_mut();
         // SAFETY: `handle` is writable.
         unsafe { call!(nccl, ncclCommInitRank(&raw mut handle, size, id.0, rank)) }?;
-        Ok(Self { nccl, handle })
+        Ok(Self { nccl, handle, parts: Vec::new() })
+    }
+
+    /// All ranks call it together.
+    pub fn split_by_node(&mut self, rank: u32, ranks_per_node: u32) -> Result<()> {
+        for colour in [rank / ranks_per_node, rank % ranks_per_node] {
+            let (nccl, mut handle) = (self.nccl, ptr::null_mut());
+            // SAFETY: the parent is live, `handle` is writable, and no config means the parent's.
+            unsafe {
+                call!(nccl, ncclCommSplit(self.handle, colour as c_int, rank as c_int, &raw mut handle, ptr::null()))
+            }?;
+            self.parts.push(Self { nccl, handle, parts: Vec::new() });
+        }
+        Ok(())
+    }
+
+    fn node(&self) -> sys::Comm {
+        self.parts.first().unwrap_or(self).handle
+    }
+
+    /// The ranks that have this one's place in their nodes, if it spans nodes.
+    pub fn rail(&self) -> &Self {
+        self.parts.last().unwrap_or(self)
+    }
+
+    /// Has NCCL run what `calls` enqueue side by side.
+    pub fn grouped(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: the group ends on the thread that starts it.
+        unsafe {
+            call!(self.nccl, ncclGroupStart())?;
+            calls().and(call!(self.nccl, ncclGroupEnd()))
+        }
     }
 
     /// Waits for the node's other ranks.
     pub fn destroy(self) -> Result<()> {
-        // SAFETY: the handle is live, and is consumed here.
-        unsafe { call!(self.nccl, ncclCommDestroy(self.handle)) }
+        // SAFETY: the handles are live, and are consumed here.
+        self.parts.iter().chain([&self]).try_for_each(|comm| unsafe { call!(comm.nccl, ncclCommDestroy(comm.handle)) })
     }
 
     /// Waits for nobody, and ends NCCL's own kernels.
     pub fn abort(self) -> Result<()> {
-        // SAFETY: the handle is live, and is consumed here.
-        unsafe { call!(self.nccl, ncclCommAbort(self.handle)) }
+        // SAFETY: the handles are live, and are consumed here.
+        let abort = |comm: &Self| unsafe { call!(comm.nccl, ncclCommAbort(comm.handle)) };
+        // One at a time, each would wait for the others' kernels.
+        if self.parts.is_empty() {
+            abort(&self)
+        } else {
+            self.grouped(|| self.parts.iter().chain([&self]).try_for_each(abort))
+        }
     }
 
     /// The world team and the LSA team.
@@ -58,7 +98,7 @@ impl Comm {
         let Some(query) = self.nccl.functions.ncclCommQueryProperties else { return Ok(None) };
         let mut properties = layout::blank_properties(self.nccl.version.min(NEWEST_KNOWN));
         // SAFETY: the handle is live, and the buffer is larger than any version's struct.
-        self.nccl.check("ncclCommQueryProperties", unsafe { query(self.handle, properties.as_mut_ptr()) })?;
+        self.nccl.check("ncclCommQueryProperties", unsafe { query(self.node(), properties.as_mut_ptr()) })?;
         Ok(Some(layout::support(&properties)))
     }
 
@@ -68,7 +108,7 @@ impl Comm {
     pub unsafe fn register(&self, address: u64, bytes: usize) -> Result<sys::Window> {
         let (mut window, flags) = (0, sys::WINDOW_COLL_SYMMETRIC);
         // SAFETY: the handle is live, and outside a group `window` is written before the call returns.
-        unsafe { call!(self.nccl, ncclCommWindowRegister(self.handle, address, bytes, &raw mut window, flags)) }?;
+        unsafe { call!(self.nccl, ncclCommWindowRegister(self.node(), address, bytes, &raw mut window, flags)) }?;
         Ok(window)
     }
 
@@ -77,7 +117,7 @@ impl Comm {
     /// `window` is registered here, and no kernel uses it any more.
     pub unsafe fn deregister(&self, window: sys::Window) -> Result<()> {
         // SAFETY: the same contract.
-        unsafe { call!(self.nccl, ncclCommWindowDeregister(self.handle, window)) }
+        unsafe { call!(self.nccl, ncclCommWindowDeregister(self.node(), window)) }
     }
 
     /// Where NCCL says that a peer's part of a window starts. 2.28.9 cannot tell.
@@ -99,7 +139,7 @@ impl Comm {
             layout::requirements(library, headers.unwrap_or(library.min(NEWEST_KNOWN)), barriers, multimem);
         let mut raw = Box::new(RawDevComm::zeroed());
         // SAFETY: the handle is live, and both buffers are larger than any version's structs.
-        unsafe { call!(self.nccl, ncclDevCommCreate(self.handle, requirements.as_ptr(), raw.as_mut_ptr())) }?;
+        unsafe { call!(self.nccl, ncclDevCommCreate(self.node(), requirements.as_ptr(), raw.as_mut_ptr())) }?;
         Ok(raw)
     }
 
@@ -108,22 +148,7 @@ impl Comm {
     /// `raw` was created here, and no kernel uses it any more.
     pub unsafe fn destroy_dev_comm(&self, raw: &RawDevComm) -> Result<()> {
         // SAFETY: the same contract.
-        unsafe { call!(self.nccl, ncclDevCommDestroy(self.handle, raw.as_ptr())) }
-    }
-
-    /// # Safety
-    ///
-    /// Both addresses hold `count` elements of `data_type` until the stream has done the work.
-    pub unsafe fn all_reduce(
-        &self,
-        [send, recv]: [u64; 2],
-        count: usize,
-        data_type: c_int,
-        op: c_int,
-        stream: &CudaStream,
-    ) -> Result<()> {
-        // SAFETY: the same contract.
-        unsafe { call!(self.nccl, ncclAllReduce(send, recv, count, data_type, op, self.handle, stream.cu_stream())) }
+        unsafe { call!(self.nccl, ncclDevCommDestroy(self.node(), raw.as_ptr())) }
     }
 
     /// # Safety

@@ -90,11 +90,11 @@ macro_rules! call {
     };
 }
 
-use call;
+pub(crate) use call;
 
 /// A loaded library. It is never unloaded, because its threads may outlive its communicators.
 pub(crate) struct Nccl {
-    functions: sys::Functions,
+    pub functions: sys::Functions,
     pub version: Version,
 }
 
@@ -129,7 +129,7 @@ impl Nccl {
         }
     }
 
-    fn check(&self, call: &'static str, status: sys::Status) -> Result<()> {
+    pub fn check(&self, call: &'static str, status: sys::Status) -> Result<()> {
         if status == 0 {
             return Ok(());
         }

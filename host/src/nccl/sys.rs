@@ -52,6 +52,7 @@ functions! {
         fn ncclGetUniqueId(*mut UniqueId) -> Status;
         fn ncclCommInitRank(*mut Comm, c_int, UniqueId, c_int) -> Status;
         fn ncclCommInitAll(*mut Comm, c_int, *const c_int) -> Status;
+        fn ncclCommSplit(Comm, c_int, c_int, *mut Comm, *const c_void) -> Status;
         fn ncclCommDestroy(Comm) -> Status;
         fn ncclCommAbort(Comm) -> Status;
         fn ncclTeamWorld(Comm) -> Team;
@@ -64,6 +65,18 @@ functions! {
         fn ncclDevCommDestroy(Comm, *const c_void) -> Status;
         fn ncclAllReduce(u64, u64, usize, c_int, c_int, Comm, CUstream) -> Status;
         fn ncclAllGather(u64, u64, usize, c_int, Comm, CUstream) -> Status;
+        fn ncclAlltoAll(u64, u64, usize, c_int, Comm, CUstream) -> Status;
+        fn ncclBroadcast(u64, u64, usize, c_int, c_int, Comm, CUstream) -> Status;
+        fn ncclGather(u64, u64, usize, c_int, c_int, Comm, CUstream) -> Status;
+        fn ncclScatter(u64, u64, usize, c_int, c_int, Comm, CUstream) -> Status;
+        fn ncclReduce(u64, u64, usize, c_int, c_int, c_int, Comm, CUstream) -> Status;
+        fn ncclReduceScatter(u64, u64, usize, c_int, c_int, Comm, CUstream) -> Status;
+        fn ncclSend(u64, usize, c_int, c_int, Comm, CUstream) -> Status;
+        fn ncclRecv(u64, usize, c_int, c_int, Comm, CUstream) -> Status;
+        fn ncclGroupStart() -> Status;
+        fn ncclGroupEnd() -> Status;
+        fn ncclRedOpCreatePreMulSum(*mut c_int, *const u64, c_int, c_int, Comm) -> Status;
+        fn ncclRedOpDestroy(c_int, Comm) -> Status;
     }
     // From 2.29.2 on.
     optional {

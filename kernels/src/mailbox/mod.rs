@@ -12,7 +12,9 @@ use self::words::{WORD_BYTES, Words};
 use crate::arch::{inlined, thread};
 use crate::fault::{self, FaultKind};
 use crate::pointer::Pointer;
-use crate::{Coop, Count, Destination, DevComm, Element, Op, Source, Timeout, abi, await_earlier_kernels, checks};
+use crate::{
+    Coop, Count, Destination, DevComm, Element, Op, Source, Timeout, abi, await_earlier_kernels, checks, strided,
+};
 
 /// How a [`Mailbox`] reduces `S` bytes over `n` ranks. The bits are the same either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +26,13 @@ pub enum Shots {
     /// Every rank reduces a share and pushes the result: two trips, and `4(n - 1)S / n` bytes sent.
     /// A round takes `8n` bytes per thread.
     Two,
+}
+
+/// 1 or 2 shots of an all-reduce, or 0 for a reduce-scatter of blocks that are `step` bytes apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Flow {
+    pub shots: u32,
+    pub step: u64,
 }
 
 /// An open mailbox, which joins one group on each rank of the LSA team. Its state is in device memory,
@@ -85,26 +94,65 @@ impl<C: Coop> Mailbox<C> {
         count: impl Count,
     ) -> Result<(), Timeout> {
         let bytes = checks::bytes_of_call::<T>(&source, &destination, count).ok_or(Timeout)?;
+        let flow = Flow { shots: if shots == Shots::One { 1 } else { 2 }, step: 0 };
+        // SAFETY: the same contract.
+        unsafe { self.reduce(flow, source, destination, op, bytes) }
+    }
+
+    /// Folds block `i` of all ranks' `source` with `op`, in rank order, into rank `i`'s `destination`.
+    /// The blocks have `count` elements and start `stride` apart.
+    ///
+    /// # Errors
+    ///
+    /// [`Timeout`], on every thread of the group.
+    ///
+    /// # Safety
+    ///
+    /// The [contract of the building blocks](crate#the-contract-of-the-building-blocks), with each block as a source.
+    #[inline(always)]
+    pub unsafe fn reduce_scatter<T: Element>(
+        &mut self,
+        source: *const T,
+        stride: u64,
+        destination: *mut T,
+        op: impl Op<T>,
+        count: impl Count,
+    ) -> Result<(), Timeout> {
+        let blocks = strided(source.cast_mut(), stride, self.comm.resources.lsa_size);
+        let bytes = checks::bytes_of_call::<T>(&blocks, &destination, count).ok_or(Timeout)?;
+        // SAFETY: the same contract.
+        unsafe { self.reduce(Flow { shots: 0, step: stride * T::BYTES }, source, destination, op, bytes) }
+    }
+
+    /// All reductions share this code, so that a kernel can choose among them at run time.
+    #[inline(always)]
+    pub(crate) unsafe fn reduce<T: Element>(
+        &mut self,
+        Flow { shots, step }: Flow,
+        source: *const T,
+        destination: *mut T,
+        op: impl Op<T>,
+        bytes: u64,
+    ) -> Result<(), Timeout> {
         self.in_rounds::<T>(
             bytes,
-            source as u32 | destination as u32,
-            shots,
+            source as u32 | destination as u32 | step as u32,
+            if shots == 2 { Shots::Two } else { Shots::One },
             #[inline(always)]
             |lane, words, offset, share| {
-                let index = lane.index;
+                let (index, share) = (lane.index, if shots == 2 { share } else { 0 });
                 let to = |owner: u32| (destination as u64 + offset, owner * share + index);
                 // The last shares are padded with a word of this thread's own, which no other overwrites.
-                let from =
-                    |owner: u32| (source as u64 + offset, if words.has(to(owner).1) { to(owner).1 } else { index });
+                let word = |owner: u32| if words.has(to(owner).1) { to(owner).1 } else { index };
                 // SAFETY: the words are in the caller's range, and a thread stores only those that it has loaded.
                 unsafe {
-                    if shots == Shots::One {
-                        lane.broadcast(words.load::<1>(1, |_| from(0))[0]);
+                    if shots == 1 {
+                        lane.broadcast(words.load::<1>(1, |_| (source as u64 + offset, index))[0]);
                     } else {
-                        lane.scatter(words, from);
+                        lane.scatter(words, |owner| (source as u64 + offset + u64::from(owner) * step, word(owner)));
                     }
                     let result = lane.fold(&op);
-                    if shots == Shots::Two {
+                    if shots == 2 {
                         lane.begin_second_shot();
                         lane.broadcast(result);
                         lane.collect(words, to);

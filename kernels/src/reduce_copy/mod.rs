@@ -22,7 +22,7 @@ use crate::op::Fold;
 use crate::operand::Operand;
 use crate::pack::PACK_BYTES;
 use crate::pointer::{Load, Pointer, Store};
-use crate::{Coop, Count, Element, checks};
+use crate::{Block, Coop, Count, DevComm, Element, checks};
 
 /// The arguments of one call.
 struct Call<T, C, S, D, O> {
@@ -44,6 +44,19 @@ pub struct Turn {
 
 impl Turn {
     pub const ALONE: Self = Self { index: 0, of: 1 };
+
+    /// This block among those of its grid.
+    #[inline(always)]
+    pub fn among_blocks() -> Self {
+        Self { index: Block::this().index(), of: Block::this().count() }
+    }
+
+    /// This block among those of all ranks.
+    #[inline(always)]
+    pub fn among_ranks(comm: &DevComm) -> Self {
+        let (Self { index, of }, team) = (Self::among_blocks(), comm.lsa_team());
+        Self { index: index * team.size() + team.rank(), of: of * team.size() }
+    }
 }
 
 /// How a call's bytes are shared out.

@@ -2,6 +2,7 @@
 
 mod bench;
 mod info;
+mod operation;
 mod plot;
 mod ptx;
 mod reference;
@@ -28,25 +29,18 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Time and check a collective, with the flags and columns of nccl-tests
-    #[command(subcommand)]
-    Bench(Collective),
+    Bench(Box<bench::Command>),
     /// Say what this machine supports, and why not
     Info,
     /// Write the PTX of the ready-made kernels
     Ptx(ptx::Args),
 }
 
-#[derive(Subcommand)]
-enum Collective {
-    /// Reduce all ranks' buffers into all ranks' buffers
-    AllReduce(Box<bench::Args>),
-}
-
 fn main() -> ExitCode {
     let cli = Cli::parse();
     let options = cli.nccl.into_iter().fold(Options::new(), Options::nccl_library);
     let outcome = match cli.command {
-        Command::Bench(Collective::AllReduce(args)) => bench::run(&args, options),
+        Command::Bench(command) => bench::run(command.operation, command.args, options),
         Command::Info => info::run(&options),
         Command::Ptx(args) => ptx::run(&args),
     };

@@ -62,6 +62,10 @@ macro_rules! integers {
                     ReduceOp::Product => rest.fold(first, Self::wrapping_mul),
                     ReduceOp::Min => rest.fold(first, Self::min),
                     ReduceOp::Max => rest.fold(first, Self::max),
+                    ReduceOp::Average => {
+                        let (sum, ranks) = rest.fold((first, 1), |(sum, ranks), next| (sum.wrapping_add(next), ranks + 1));
+                        (i128::from(sum) / ranks) as Self
+                    }
                     _ => rest.fold(first, Self::wrapping_add),
                 }
             }
@@ -95,6 +99,11 @@ macro_rules! floats {
                     ReduceOp::Product => $from_f64(rest.fold($to_f64(first), |a, b| $round_to_wide(a * $to_f64(b)))),
                     ReduceOp::Min => numbers(first, rest).min_by(order).unwrap_or(first),
                     ReduceOp::Max => numbers(first, rest).max_by(order).unwrap_or(first),
+                    ReduceOp::Average => {
+                        let round = if size_of::<Self>() == 8 { f64::from } else { to_f32 };
+                        let (sum, ranks) = rest.fold(($to_f64(first), 1.0), |(sum, ranks), next| (round(sum + $to_f64(next)), ranks + 1.0));
+                        $from_f64(round(sum / ranks))
+                    }
                     _ => $from_f64(rest.fold($to_f64(first), |a, b| $round_to_wide(a + $to_f64(b)))),
                 }
             }

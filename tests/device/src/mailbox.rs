@@ -15,6 +15,12 @@ kernel! {
         Mailbox::open(Block::this(), &comm, 0).exchange(sources, destinations, count)
     }
 
+    /// Rank `i` gets the sum of the `count` elements that start `i * stride` after `send`.
+    #[max_threads(512)]
+    pub unsafe fn scattered_sums(comm: DevComm, send: SymPtr<u16>, stride: u64, recv: SymPtr<u16>, count: u64) -> Result<(), Timeout> {
+        Mailbox::open(Block::this().unroll::<8>(), &comm, 0).reduce_scatter(send.local(), stride, recv.local(), Sum, count)
+    }
+
     /// Its closure depends on the order, and panics on a zero that is in no source.
     #[max_threads(512)]
     pub unsafe fn pushed_remainders(comm: DevComm, data: SymPtr<u8>, count: u32, shots: u32) -> Result<(), Timeout> {

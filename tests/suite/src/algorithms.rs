@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use symfuse::{Algorithm, AllReduce, AllReduceOptions, Communicator, SymBuffer};
+use symfuse::{Algorithm, Collective, CollectiveOptions, Collectives, Communicator, Sum, SymBuffer};
 
 use crate::all_reduce::LSA;
 use crate::barrier::PATIENCE;
@@ -31,11 +31,14 @@ fn sizes_mix_with_no_host_sync(target: Target) -> Outcome {
         ranges.iter().flat_map(Clone::clone).for_each(|index| uses[index] += 1);
 
         target.world(ranks)?.each(|comm| {
-            let (mut data, mut all_reduce) = (comm.alloc::<f64>(LEN)?, AllReduce::new(comm, &AllReduceOptions::new())?);
-            let planned: Vec<_> = ranges.iter().map(|range| all_reduce.plan(range.len()).unwrap().algorithm).collect();
+            let (mut data, all_reduce) = (comm.alloc::<f64>(LEN)?, Collectives::new(comm, &CollectiveOptions::new())?);
+            let planned: Vec<_> = ranges
+                .iter()
+                .map(|range| all_reduce.plan(Collective::AllReduce, 8 * range.len()).unwrap().algorithm)
+                .collect();
             assert!(LSA.iter().all(|algorithm| planned.contains(algorithm)));
-            let mut run_all = |data: &mut SymBuffer<f64>| {
-                ranges.iter().try_for_each(|range| all_reduce.run_in_place(data.slice_mut(range.clone())?))
+            let run_all = |data: &mut SymBuffer<f64>| {
+                ranges.iter().try_for_each(|range| all_reduce.all_reduce_in_place(data.slice_mut(range.clone())?, Sum))
             };
             let mut graph = comm.capture(|| run_all(&mut data))?;
             for pass in 0..passes {
@@ -54,17 +57,17 @@ fn sizes_mix_with_no_host_sync(target: Target) -> Outcome {
 
 fn nccl_behind_a_push_leaves_room_for_a_late_rank(target: Target) -> Outcome {
     target.world(8)?.each(|comm| {
-        let (mut data, options) = (comm.alloc::<u32>(1 << 22)?, AllReduceOptions::new());
-        let (mut ours, mut nccl) =
-            (AllReduce::new(comm, &options)?, AllReduce::new(comm, &options.algorithm(Algorithm::Nccl))?);
+        let (mut data, options) = (comm.alloc::<u32>(1 << 22)?, CollectiveOptions::new());
+        let (ours, nccl) =
+            (Collectives::new(comm, &options)?, Collectives::new(comm, &options.algorithm(Algorithm::Nccl))?);
         data.write(&vec![1; data.len()])?;
         for late in 0..8 {
             comm.host_barrier()?;
             if comm.rank() == late {
                 std::thread::sleep(Duration::from_millis(5));
             }
-            ours.run_in_place(data.slice_mut(..1 << 15)?)?;
-            nccl.run_in_place(data.slice_mut(1 << 15..)?)?;
+            ours.all_reduce_in_place(data.slice_mut(..1 << 15)?, Sum)?;
+            nccl.all_reduce_in_place(data.slice_mut(1 << 15..)?, Sum)?;
         }
         assert!(data.read()?.iter().all(|&sum| sum == 8u32.pow(8)));
         Ok(())
@@ -75,9 +78,10 @@ fn nccl_behind_a_push_leaves_room_for_a_late_rank(target: Target) -> Outcome {
 fn all_ranks_plan_alike(target: Target) -> Outcome {
     let two_shots = if target == Target::Gpu { 32_768 } else { 131_072 };
     let plans = target.world(8)?.each(|comm| {
-        let all_reduce = AllReduce::<f32>::new(comm, &AllReduceOptions::new())?;
+        let all_reduce = Collectives::new(comm, &CollectiveOptions::new())?;
         assert!((1..64 << 20).contains(&all_reduce.scratch_bytes()));
-        Ok([0, 4096, 4097, two_shots, two_shots + 1, usize::MAX].map(|count| all_reduce.plan(count).unwrap()))
+        Ok([0, 4096, 4097, two_shots, two_shots + 1, usize::MAX / 4]
+            .map(|count| all_reduce.plan(Collective::AllReduce, 4 * count).unwrap()))
     })?;
     assert!(plans.iter().all(|plan| *plan == plans[0]));
     let [one_shot, two_shot, pull] = LSA;
@@ -91,17 +95,20 @@ fn a_push_names_a_missing_rank(target: Target) -> Outcome {
         let set_up = |comm: &Communicator| {
             let mut data = comm.alloc::<u32>(800)?;
             data.write(&[[1; 400], [100; 400]].concat())?;
-            Ok((data, AllReduce::new(comm, &AllReduceOptions::new().algorithm(algorithm))?))
+            Ok((data, Collectives::new(comm, &CollectiveOptions::new().algorithm(algorithm))?))
         };
-        // Loading can take longer than the short timeout, unless the driver has the kernel in its cache.
-        target.world(3)?.each(set_up)?;
+
         let world = target.new_world(3, PATIENCE)?;
         let mut ready = world.each(set_up)?;
+        // An empty call loads the kernel.
+        ready
+            .iter_mut()
+            .try_for_each(|(data, all_reduce)| all_reduce.all_reduce_in_place(data.slice_mut(..0)?, Sum))?;
         let mut run = |rank: usize, calls: Range<usize>| {
             let (data, all_reduce) = &mut ready[rank];
             calls
                 .map(|call| call.min(1) * 400)
-                .try_for_each(|at| all_reduce.run_in_place(data.slice_mut(at..at + 400)?))
+                .try_for_each(|at| all_reduce.all_reduce_in_place(data.slice_mut(at..at + 400)?, Sum))
         };
 
         let start = Instant::now();
@@ -116,7 +123,7 @@ fn a_push_names_a_missing_rank(target: Target) -> Outcome {
         let late = &mut ready[1];
         if algorithm == Algorithm::OneShot {
             assert_eq!(late.0.slice(..400)?.read()?, [3; 400]);
-            late.1.run_in_place(&mut late.0)?;
+            late.1.all_reduce_in_place(&mut late.0, Sum)?;
         }
         assert_error(world.ranks()[1].synchronize(), &["rank 0 did not reach"]);
     }
@@ -138,9 +145,9 @@ fn remote_bytes_and_trips_follow_their_formulas(target: Target) -> Outcome {
         ];
         for (algorithm, formula) in formulas {
             target.new_world(ranks as usize, Duration::from_secs(60))?.each(|comm| {
-                let options = AllReduceOptions::new().algorithm(algorithm).blocks(BLOCKS as u32).block_threads(32);
+                let options = CollectiveOptions::new().algorithm(algorithm).blocks(BLOCKS as u32).block_threads(32);
                 let mut data = comm.alloc::<u8>(bytes as usize)?;
-                AllReduce::new(comm, &options)?.run_in_place(&mut data)?;
+                Collectives::new(comm, &options)?.all_reduce_in_place(&mut data, Sum)?;
                 comm.synchronize()?;
                 let traffic = comm.remote_traffic().map(|traffic| [traffic.loaded, traffic.stored, traffic.trips]);
                 assert_eq!(traffic, Some(formula), "{algorithm:?} on {ranks} ranks");

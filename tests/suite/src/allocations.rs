@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use symfuse::{AllReduce, AllReduceOptions};
+use symfuse::{CollectiveOptions, Collectives, Sum};
 
 use crate::harness::{GPU, Outcome, Suite, Target, tests};
 
@@ -36,11 +36,11 @@ unsafe impl GlobalAlloc for Counting {
 
 fn an_eager_call_makes_none(target: Target) -> Outcome {
     target.world(4)?.each(|comm| {
-        let (mut data, mut all_reduce) = (comm.alloc::<f32>(1 << 20)?, AllReduce::new(comm, &AllReduceOptions::new())?);
-        // A process's first launch looks up the driver's function.
-        all_reduce.run_in_place(&mut data)?;
+        let (mut data, all_reduce) = (comm.alloc::<f32>(1 << 20)?, Collectives::new(comm, &CollectiveOptions::new())?);
+        // The first calls load the kernels.
+        [1, 1 << 20].into_iter().try_for_each(|count| all_reduce.all_reduce_in_place(data.slice_mut(..count)?, Sum))?;
         let before = ALLOCATIONS.get();
-        (0..=20).try_for_each(|power| all_reduce.run_in_place(data.slice_mut(..1 << power)?))?;
+        (0..=20).try_for_each(|power| all_reduce.all_reduce_in_place(data.slice_mut(..1 << power)?, Sum))?;
         assert!(before > 0 && ALLOCATIONS.get() == before, "{} allocations", ALLOCATIONS.get() - before);
         comm.synchronize()
     })?;

@@ -2,7 +2,7 @@
 //! sm_80 code and the newer one.
 
 use fastrand::Rng;
-use symfuse::kernels::entries::find_pull;
+use symfuse::kernels::entries::{PULLS, Pull, SHARED, TO_ALL, find};
 use symfuse::{Communicator, Error, F8E4M3, F8E5M2, Grid, Ptx, READY_MADE_PTX, Requirements, bf16};
 use symfuse_test_kernels::barrier::take_turns;
 use symfuse_test_kernels::lsa;
@@ -163,11 +163,13 @@ fn sm_80_code_gives_the_same_bits(target: Target) -> Outcome {
         let (mut data, dev_comm) = (comm.alloc(input.len())?, comm.device_communicator(Requirements::new(2))?);
         for name in kernels {
             let mut run = |ptx: Ptx| {
-                let function = comm.load(find_pull(&format!("symfuse_all_reduce_pull_{name}")).unwrap(), ptx)?;
+                let function = comm.load(find(PULLS, &format!("symfuse_pull_{name}")).unwrap(), ptx)?;
                 data.write(&input)?;
                 let count = input.len() as u64 / if name.ends_with("16") { 2 } else { 1 };
+                let pull =
+                    Pull { from: data.sym_ptr(), to: data.sym_ptr(), count, flags: SHARED | TO_ALL, reserved: 0 };
                 // SAFETY: all ranks launch alike, in place.
-                unsafe { function.launch(&dev_comm, Grid::new(2, 256), (data.sym_ptr(), data.sym_ptr(), count)) }?;
+                unsafe { function.launch(&dev_comm, Grid::new(2, 256), (pull,)) }?;
                 data.read()
             };
             let (old, new) = (run(sm_80)?, run(READY_MADE_PTX)?);

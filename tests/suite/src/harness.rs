@@ -62,10 +62,13 @@ impl Target {
     }
 
     pub fn new_world(self, ranks: usize, timeout: Duration) -> Outcome<World> {
-        let options = Options::new().timeout(timeout);
+        self.world_with(ranks, &Options::new().timeout(timeout))
+    }
+
+    pub fn world_with(self, ranks: usize, options: &Options) -> Outcome<World> {
         let world = match self {
-            Self::Cpu => World::cpu(ranks, &options),
-            Self::Gpu => World::gpu(&vec![0; ranks], &options),
+            Self::Cpu => World::cpu(ranks, options),
+            Self::Gpu => World::gpu(&vec![0; ranks], options),
             Self::Multicast => {
                 let gpus = skip_without_gpu(symfuse::gpus())?;
                 // Some tests split the ranks in two.
@@ -73,7 +76,7 @@ impl Target {
                 if gpus.len() < needed || !gpus.iter().all(|gpu| gpu.multicast) {
                     return Err(Stop::Skipped(format!("needs {needed} GPUs with multicast")));
                 }
-                World::gpu(&(0..gpus.len().min(8) & !1).collect::<Vec<_>>(), &options)
+                World::gpu(&(0..gpus.len().min(8) & !1).collect::<Vec<_>>(), options)
             }
         };
         skip_without_gpu(world)

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use symfuse::cudarc::driver::DevicePtr;
-use symfuse::{AllReduce, AllReduceOptions, Grid, Options, READY_MADE_PTX, Requirements, World};
+use symfuse::{CollectiveOptions, Collectives, Grid, Options, READY_MADE_PTX, Requirements, Sum, World};
 use symfuse_test_kernels::barrier::take_turns;
 use symfuse_test_kernels::lsa::{self, Aligned16};
 
@@ -76,7 +76,13 @@ fn bad_grids_are_refused(target: Target) -> Outcome {
 
 fn blocks_that_cannot_be_resident_are_refused(target: Target) -> Outcome {
     let world = target.world(8)?;
-    let with = |blocks| world.each(|comm| AllReduce::<f32>::new(comm, &AllReduceOptions::new().blocks(blocks)));
+    let with = |blocks| {
+        world.each(|comm| {
+            let options =
+                CollectiveOptions::new().blocks(blocks).block_threads(512).algorithm(symfuse::Algorithm::Pull);
+            Collectives::new(comm, &options)?.all_reduce_in_place(&mut comm.alloc::<f32>(1)?, Sum)
+        })
+    };
     assert_error(with(200), &["200 blocks of 512 threads", "cannot be resident together", "used by 8"]);
     with(2)?;
     Ok(())
@@ -164,9 +170,9 @@ fn any_drop_order_is_safe(target: Target) -> Outcome {
         let ranks = target.new_world(3, Duration::from_secs(20))?.into_ranks();
         let finish = |comm: symfuse::Communicator| {
             let (mut data, mut result) = (comm.alloc::<u32>(50_000)?, comm.alloc(50_000)?);
-            let mut all_reduce = AllReduce::new(&comm, &AllReduceOptions::new().block_threads(64))?;
+            let all_reduce = Collectives::new(&comm, &CollectiveOptions::new().block_threads(64))?;
             data.write(&vec![comm.rank() + 1; 50_000])?;
-            all_reduce.run(&data, &mut result)?;
+            all_reduce.all_reduce(&data, &mut result, Sum)?;
             let mut rng = Rng::with_seed(seed * 3 + u64::from(comm.rank()));
             let mut owners: Vec<Box<dyn Any>> = vec![Box::new(comm), Box::new(data), Box::new(all_reduce)];
             rng.shuffle(&mut owners);
@@ -188,14 +194,14 @@ fn any_drop_order_is_safe(target: Target) -> Outcome {
 fn a_drop_does_not_hold_up_a_peers_launch(target: Target) -> Outcome {
     target.world(2)?.each(|comm| {
         let mut spares = (0..30).map(|_| comm.alloc::<u8>(1)).collect::<Result<Vec<_>, _>>()?;
-        let (mut data, mut all_reduce) = (comm.alloc::<u32>(1)?, AllReduce::new(comm, &AllReduceOptions::new())?);
+        let (mut data, all_reduce) = (comm.alloc::<u32>(1)?, Collectives::new(comm, &CollectiveOptions::new())?);
         data.write(&[1])?;
         for round in 0..30 {
             if round % 2 == comm.rank() {
                 spares.truncate(spares.len() - 2);
             }
             comm.host_barrier()?;
-            all_reduce.run_in_place(&mut data)?;
+            all_reduce.all_reduce_in_place(&mut data, Sum)?;
         }
         assert_eq!(data.read()?, [1 << 30]);
         Ok(())
@@ -207,10 +213,10 @@ fn a_slow_rank_holds_up_set_up_only(target: Target) -> Outcome {
     let sums = target.world(2)?.each(|comm| {
         let dawdle = || thread::sleep(Duration::from_millis(200 * u64::from(comm.rank())));
         dawdle();
-        let (mut data, mut all_reduce) = (comm.alloc::<i32>(3)?, AllReduce::new(comm, &AllReduceOptions::new())?);
+        let (mut data, all_reduce) = (comm.alloc::<i32>(3)?, Collectives::new(comm, &CollectiveOptions::new())?);
         dawdle();
         data.write(&[1, 2, 3])?;
-        all_reduce.run_in_place(&mut data)?;
+        all_reduce.all_reduce_in_place(&mut data, Sum)?;
         data.read()
     })?;
     assert_eq!(sums, [[2, 4, 6]; 2]);
@@ -231,9 +237,9 @@ fn the_callers_streams_are_used(target: Target) -> Outcome {
         turns.assert_reached(1000)?;
 
         comm.set_stream(stream.clone())?;
-        let (mut data, mut all_reduce) = (comm.alloc::<f32>(4)?, AllReduce::new(comm, &AllReduceOptions::new())?);
+        let (mut data, all_reduce) = (comm.alloc::<f32>(4)?, Collectives::new(comm, &CollectiveOptions::new())?);
         stream.memcpy_htod(&[1.0, 2.0, 3.0, 4.0], &mut data.cuda_view_mut().unwrap())?;
-        all_reduce.run_in_place(&mut data)?;
+        all_reduce.all_reduce_in_place(&mut data, Sum)?;
         assert_eq!(stream.clone_dtoh(&data.cuda_view().unwrap())?, [2.0, 4.0, 6.0, 8.0]);
         Ok(())
     })?;
@@ -256,7 +262,7 @@ fn own_memory_can_be_registered(target: Target) -> Outcome {
 
     let sums = world.each_with(register(&|rank| addresses[rank] + 8192, 1000)?, |comm, mut data| {
         data.write(&[comm.rank() + 1; 1000])?;
-        AllReduce::new(comm, &AllReduceOptions::new())?.run_in_place(&mut data)?;
+        Collectives::new(comm, &CollectiveOptions::new())?.all_reduce_in_place(&mut data, Sum)?;
         data.read()
     })?;
     assert_eq!(sums, [[3; 1000]; 2]);

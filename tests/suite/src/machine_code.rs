@@ -73,7 +73,7 @@ fn opcodes(arch: &'static str) -> Outcome<Arc<Opcodes>> {
     }
     let listing = assemble(READY_MADE_PTX, arch, |cubin| tool(Command::new("cuobjdump").arg("-sass").arg(cubin)))?;
 
-    let kernels = listing.split("Function : symfuse_all_reduce_").skip(1).filter_map(|kernel| kernel.split_once('\n'));
+    let kernels = listing.split("Function : symfuse_").skip(1).filter_map(|kernel| kernel.split_once('\n'));
     let opcodes = Arc::new(
         kernels
             .map(|(name, code)| (name.trim().to_owned(), code.lines().filter_map(opcode).collect()))
@@ -145,7 +145,7 @@ fn test_kernels_assemble() -> Outcome {
 /// One GPU would hide a narrower scope.
 fn flags_have_system_scope() -> Outcome {
     for (name, needed) in [("pull_sum_f32", "st.relaxed.sys"), ("multimem_sum_f32", "multimem.red.relaxed.sys")] {
-        let kernel = entry(READY_MADE_PTX, &format!("symfuse_all_reduce_{name}"));
+        let kernel = entry(READY_MADE_PTX, &format!("symfuse_{name}"));
         for instruction in [needed, "fence.acq_rel.sys", "ld.acquire.sys", ".maxntid 512"] {
             assert!(kernel.contains(instruction), "{name} lacks {instruction}");
         }
@@ -156,7 +156,7 @@ fn flags_have_system_scope() -> Outcome {
 
 /// Also, each half of a packet is one access, and the kernel waits for its input.
 fn packets_have_system_scope() -> Outcome {
-    let kernel = entry(READY_MADE_PTX, "symfuse_all_reduce_push_sum_f32");
+    let kernel = entry(READY_MADE_PTX, "symfuse_push_sum_f32");
     for instruction in ["st.relaxed.sys.global.v2.b64", "ld.relaxed.sys.global.v2.b64", "griddepcontrol.wait"] {
         assert!(kernel.contains(instruction), "no {instruction}");
     }

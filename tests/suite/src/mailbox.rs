@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use symfuse::kernels::abi::MAILBOX_STAMPS;
 use symfuse::{Grid, Requirements};
-use symfuse_test_kernels::mailbox::{SLOTS, exchange, many_rounds, pushed_remainders};
+use symfuse_test_kernels::mailbox::{SLOTS, exchange, many_rounds, pushed_remainders, scattered_sums};
 
 use crate::harness::{BOTH, CPU, LSA_PTX, Outcome, Suite, Target, assert_error, tests};
 
@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
         BOTH,
         an_exchange_keeps_every_bit,
         a_closure_sees_only_sources_in_order,
+        a_reduce_scatter_takes_strided_blocks,
         stamps_repeat_safely,
         opening_one_that_is_not_there_is_named,
     );
@@ -78,6 +79,21 @@ fn a_closure_sees_only_sources_in_order(target: Target) -> Outcome {
             let fold = |index: usize| inputs.iter().map(|input| input[index]).reduce(|a, b| a.wrapping_mul(31) % b);
             assert_eq!(Some(data.slice(..count)?.read()?), (0..count).map(fold).collect());
         }
+        Ok(())
+    })?;
+    Ok(())
+}
+
+fn a_reduce_scatter_takes_strided_blocks(target: Target) -> Outcome {
+    const STRIDE: u16 = 301;
+    target.world(3)?.each(|comm| {
+        let (mut send, recv, rank) = (comm.alloc(3 * STRIDE as usize)?, comm.alloc(300)?, comm.rank() as u16);
+        let (dev_comm, function) =
+            (comm.device_communicator(Requirements::new(1).mailboxes(32))?, comm.load(scattered_sums, LSA_PTX)?);
+        send.write(&(0..3 * STRIDE).map(|index| index * (rank + 1)).collect::<Vec<_>>())?;
+        // SAFETY: the ranges are in the buffers, and all ranks launch alike.
+        unsafe { function.launch(&dev_comm, Grid::new(1, 32), (send.sym_ptr(), STRIDE.into(), recv.sym_ptr(), 299)) }?;
+        assert!(recv.read()?.into_iter().eq((0..299).map(|index| 6 * (rank * STRIDE + index)).chain([0])));
         Ok(())
     })?;
     Ok(())

@@ -8,6 +8,8 @@ mod arena;
 mod barrier;
 mod blocks;
 mod cases;
+mod checker;
+mod collectives;
 #[path = "../../cpp/launch.rs"]
 mod cpp;
 mod differential;
@@ -17,6 +19,11 @@ mod host;
 mod machine_code;
 mod mailbox;
 mod multimem;
+mod nodes;
+#[path = "../../../src/bin/symfuse/operation.rs"]
+#[allow(dead_code, reason = "the command uses the rest")]
+mod operation;
+mod ordering;
 mod overloads;
 mod processes;
 #[path = "../../../src/bin/symfuse/reference.rs"]
@@ -36,12 +43,15 @@ fn main() -> ExitCode {
     allocations::register(&mut suite);
     barrier::register(&mut suite);
     blocks::register(&mut suite);
+    collectives::register(&mut suite);
     differential::register(&mut suite);
     faults::register(&mut suite);
     host::register(&mut suite);
     machine_code::register(&mut suite);
     mailbox::register(&mut suite);
     multimem::register(&mut suite);
+    nodes::register(&mut suite);
+    ordering::register(&mut suite);
     overloads::register(&mut suite);
     processes::register(&mut suite);
     suite.run()

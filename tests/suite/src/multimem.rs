@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use symfuse::{
-    Algorithm, AllReduce, AllReduceOptions, Element, F8E4M3, F8E5M2, Grid, ReduceOp, Requirements, bf16, f16,
+    Algorithm, CollectiveOptions, Collectives, Element, F8E4M3, F8E5M2, Grid, ReduceOp, Requirements, bf16, f16,
 };
 use symfuse_test_kernels::multimem;
 
@@ -130,17 +130,23 @@ fn the_host_gives_multicast_pointers(target: Target) -> Outcome {
 }
 
 fn what_the_switch_cannot_do_is_refused(target: Target) -> Outcome {
-    let (world, options) = (target.world(2)?, AllReduceOptions::new().algorithm(Algorithm::Multimem));
-    assert_error(world.each(|comm| AllReduce::<i8>::new(comm, &options)), &["cannot add i8"]);
-    assert_error(world.each(|comm| AllReduce::<f32>::new(comm, &options.op(ReduceOp::Max))), &["only sums"]);
+    let (world, options) = (target.world(2)?, CollectiveOptions::new().algorithm(Algorithm::Multimem));
+    world.each(|comm| {
+        let (on, mut bytes, mut floats) =
+            (Collectives::new(comm, &options)?, comm.alloc::<i8>(2)?, comm.alloc::<f32>(2)?);
+        assert_error(on.all_reduce_in_place(&mut bytes, ReduceOp::Sum), &["cannot add i8"]);
+        assert_error(on.all_reduce_in_place(&mut floats, ReduceOp::Max), &["only sums"]);
+        assert_error(on.all_gather_in_place(&mut floats), &["does no AllGather"]);
+        Ok(())
+    })?;
     Ok(())
 }
 
 /// Ranks that share a GPU never have multicast.
 fn asking_without_multicast_is_an_error(target: Target) -> Outcome {
-    let (world, options) = (target.world(2)?, AllReduceOptions::new().algorithm(Algorithm::Multimem));
+    let (world, options) = (target.world(2)?, CollectiveOptions::new().algorithm(Algorithm::Multimem));
     assert!(!world.ranks()[0].properties().multimem);
     assert_error(world.each(|comm| comm.device_communicator(Requirements::new(1).multimem(true))), &["no multicast"]);
-    assert_error(world.each(|comm| AllReduce::<f32>::new(comm, &options)), &["no multicast"]);
+    assert_error(world.each(|comm| Collectives::new(comm, &options)), &["no multicast"]);
     Ok(())
 }

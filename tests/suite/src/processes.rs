@@ -1,13 +1,19 @@
 //! Tests that need processes of their own. The suite starts itself again in a role.
 
 use std::io::{Read, Write, stdin};
+use std::net::TcpListener;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
-use symfuse::{AllReduce, AllReduceOptions, Communicator, Options, Requirements, UniqueId, World};
+use symfuse::{
+    Algorithm, CollectiveOptions, Collectives, Communicator, Options, ReduceOp, Requirements, Sum, UniqueId, World,
+};
 
+use crate::checker::{Checker, kinds};
 use crate::harness::{GPU, Outcome, Stop, Suite, Target, assert_error, tests};
+use crate::operation::{Combine, Operation};
+use crate::reference::Scalar;
 
 const ROLE: &str = "SYMFUSE_TEST_ROLE";
 
@@ -18,7 +24,9 @@ pub fn register(suite: &mut Suite) {
         two_processes_join_by_id,
         a_rank_that_leaves_fails_the_communicator,
         a_rank_that_never_joins_is_an_error,
-        disabled_windows_are_an_error
+        disabled_windows_are_an_error,
+        a_launchers_processes_do_every_operation,
+        nccls_own_teams_are_nodes
     );
 }
 
@@ -27,6 +35,8 @@ pub fn play_child() -> Option<ExitCode> {
     let outcome = match env::var(ROLE).ok()?.as_str() {
         "second" => read_id().and_then(|id| join_and_sum(id, 1)),
         "leaver" => read_id().and_then(|id| join_and_part(id, 1)),
+        "launched" => launched(),
+        "teams" => in_teams_of_two(),
         "alone" => join_alone(),
         _ => without_windows(),
     };
@@ -56,9 +66,9 @@ fn assert_succeeds(mut child: Child) -> Outcome {
 fn join_and_sum(id: UniqueId, rank: u32) -> Outcome {
     let comm = Communicator::join(id, rank, 2, 0, &Options::new().timeout(Duration::from_secs(30)))?;
     assert_error(comm.alloc::<u8>(1 + rank as usize), &["1 on rank 0 and 2 on rank 1"]);
-    let (mut data, mut all_reduce) = (comm.alloc::<f32>(100_001)?, AllReduce::new(&comm, &AllReduceOptions::new())?);
+    let (mut data, all_reduce) = (comm.alloc::<f32>(100_001)?, Collectives::new(&comm, &CollectiveOptions::new())?);
     data.write(&vec![rank as f32 + 1.0; 100_001])?;
-    (0..3).try_for_each(|_| all_reduce.run_in_place(&mut data))?;
+    (0..3).try_for_each(|_| all_reduce.all_reduce_in_place(&mut data, Sum))?;
     assert_eq!(data.read()?, vec![12.0; 100_001]);
     Ok(())
 }
@@ -67,12 +77,12 @@ fn join_and_sum(id: UniqueId, rank: u32) -> Outcome {
 fn join_and_part(id: UniqueId, rank: u32) -> Outcome {
     let timeout = Duration::from_secs(8);
     let comm = Communicator::join(id, rank, 2, 0, &Options::new().timeout(timeout))?;
-    let (mut data, mut all_reduce) = (comm.alloc::<f32>(8)?, AllReduce::new(&comm, &AllReduceOptions::new())?);
+    let (mut data, all_reduce) = (comm.alloc::<f32>(8)?, Collectives::new(&comm, &CollectiveOptions::new())?);
     if rank == 1 {
         thread::sleep(timeout);
     } else {
         assert_error(comm.host_barrier(), &["not all ranks joined `host_barrier`"]);
-        assert_error(all_reduce.run_in_place(&mut data), &["not all ranks joined"]);
+        assert_error(all_reduce.all_reduce_in_place(&mut data, Sum), &["not all ranks joined"]);
     }
     Ok(())
 }
@@ -121,5 +131,45 @@ fn without_windows() -> Outcome {
     assert!(!comm.properties().device_api);
     assert_error(comm.alloc::<u8>(16), &["no device API support", "NCCL_WIN_ENABLE"]);
     assert_error(comm.device_communicator(Requirements::new(1)), &["no device API support"]);
+    assert_error(Collectives::new(comm, &CollectiveOptions::new()), &["no device API support"]);
+
+    let (on, stream) = (Collectives::new(comm, &CollectiveOptions::new().or_nccl())?, comm.stream().unwrap());
+    let mut data = stream.clone_htod(&[3, 4])?;
+    on.all_reduce_in_place(&mut data, symfuse::PreMulSum(2))?;
+    assert_eq!((on.algorithm(), stream.clone_dtoh(&data)?), (Algorithm::Nccl, vec![6, 8]));
     Ok(())
+}
+
+fn a_launchers_processes_do_every_operation(target: Target) -> Outcome {
+    target.world(2)?;
+    let free_port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
+    let start = |rank| {
+        let variables = [("RANK", rank), ("WORLD_SIZE", "2"), ("LOCAL_RANK", "0"), ("NCCL_COMM_ID", &free_port)];
+        Ok::<_, Stop>(child("launched")?.envs(variables).spawn()?)
+    };
+    let (first, second) = (start("0")?, start("1")?);
+    assert_succeeds(first).and(assert_succeeds(second))
+}
+
+/// Each process has the GPU to itself, so staging runs beside the stream, in three pieces or more.
+fn launched() -> Outcome {
+    let comm = Communicator::from_launcher(&Options::new().timeout(Duration::from_secs(30)))?;
+    let mut checker = Checker::new(&comm, CollectiveOptions::new().staging_bytes(1 << 20), 150_001, u32::random)?;
+    for operation in kinds().map(|kind| Operation { kind, combine: Combine::Op(ReduceOp::Sum), root: 1 }) {
+        checker.check(operation, 100, false, [false; 2])?;
+        checker.check(operation, 150_001, operation.kind.works_in_place(), [false; 2])?;
+        checker.check(operation, 150_001, false, [true; 2])?;
+    }
+    Ok(comm.host_barrier()?)
+}
+
+fn nccls_own_teams_are_nodes(target: Target) -> Outcome {
+    target.world(2)?;
+    assert_succeeds(child("teams")?.env("NCCL_LSA_TEAM_SIZE", "2").spawn()?)
+}
+
+fn in_teams_of_two() -> Outcome {
+    let world = Target::Gpu.world(4)?;
+    assert_eq!(world.ranks()[3].properties().lsa_size, 2);
+    crate::nodes::check_everything(Target::Gpu, &world)
 }

@@ -83,3 +83,7 @@ through_f32! {
 pub fn into_high_bytes(pair: u16) -> u32 {
     u32::from(pair & 0xff) << 8 | u32::from(pair >> 8) << 24
 }
+
+pub fn div_f32(a: f32, b: f32) -> f32 {
+    canonical(a / b)
+}

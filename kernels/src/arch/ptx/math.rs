@@ -5,6 +5,7 @@ use core::arch::asm;
 super::binary_instructions! {
     add_f32: f32 = "add.rn.f32";
     mul_f32: f32 = "mul.rn.f32";
+    div_f32: f32 = "div.rn.f32";
     min_f32: f32 = "min.f32";
     max_f32: f32 = "max.f32";
     add_f16x2: u32 = "add.rn.f16x2";

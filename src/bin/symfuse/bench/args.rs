@@ -4,7 +4,48 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{ValueEnum, value_parser};
-use symfuse::{Algorithm, ReduceOp};
+use symfuse::{Algorithm, Collective, ReduceOp};
+
+use crate::operation::{Combine, Kind};
+
+#[derive(clap::Args)]
+pub struct Command {
+    /// What to time
+    pub operation: Name,
+
+    #[command(flatten)]
+    pub args: Args,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum Name {
+    #[default]
+    AllReduce,
+    Broadcast,
+    Reduce,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    Gather,
+    Scatter,
+    SendRecv,
+}
+
+impl Name {
+    pub fn kind(self) -> Kind {
+        Kind::Collective(match self {
+            Self::AllReduce => Collective::AllReduce,
+            Self::Broadcast => Collective::Broadcast,
+            Self::Reduce => Collective::Reduce,
+            Self::AllGather => Collective::AllGather,
+            Self::ReduceScatter => Collective::ReduceScatter,
+            Self::AllToAll => Collective::AllToAll,
+            Self::Gather => Collective::Gather,
+            Self::Scatter => Collective::Scatter,
+            Self::SendRecv => return Kind::SendRecv,
+        })
+    }
+}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,6 +81,10 @@ pub struct Args {
     #[arg(short = 'o', long, default_value = "sum")]
     pub op: Op,
 
+    /// The root rank, where there is one
+    #[arg(short = 'r', long, value_name = "RANK", default_value_t = 0)]
+    pub root: u32,
+
     /// Checked calls per size; 0 for none
     #[arg(short = 'c', long = "check", value_name = "N", default_value_t = 1)]
     pub checks: u32,
@@ -72,6 +117,10 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=128))]
     pub ranks: Option<u32>,
 
+    /// Treat each run of this many ranks as a node [default: NCCL's LSA teams]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub ranks_per_node: Option<u32>,
+
     /// Where to run; auto takes the CPU only if there is no GPU
     #[arg(long, default_value = "auto")]
     pub backend: BackendChoice,
@@ -84,7 +133,11 @@ pub struct Args {
     #[arg(long, default_value = "lsa")]
     pub algo: Algo,
 
-    /// Also time ncclAllReduce on the same buffers
+    /// Treat the buffers as plain ones, which are staged
+    #[arg(long)]
+    pub staged: bool,
+
+    /// Also time NCCL's own call on the same buffers
     #[arg(long)]
     pub vs: Option<Rival>,
 
@@ -123,7 +176,12 @@ pub enum Op {
     Prod,
     Max,
     Min,
+    Avg,
+    Mulsum,
     All,
+    /// For an operation that only copies
+    #[value(hide = true)]
+    None,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -170,12 +228,23 @@ pub fn name(value: &impl ValueEnum) -> String {
 }
 
 impl Args {
+    /// Takes the ranks from a launcher that has started `size` processes.
+    pub fn adopt_launcher(&mut self, size: u32) -> Result<()> {
+        ensure!(
+            self.ranks.is_none() && self.gpus == 1 && self.backend != BackendChoice::Cpu,
+            "each of the launcher's {size} processes is one rank on one GPU; leave out --ranks, -g and --backend"
+        );
+        self.ranks = Some(size);
+        Ok(())
+    }
+
     /// Refuses flags that contradict each other.
     pub fn validate(&self) -> Result<()> {
         let (min, max, gpus) = (self.min_bytes, self.max_bytes, self.gpus);
         ensure!(min <= max, "-b is {min} bytes and -e is {max}; -b must not be above -e");
         ensure!(self.step_bytes > 0 || self.step_factor > 1, "-i is 0, so the size would never grow; raise -i or -f");
         ensure!(self.plot.is_none() || self.plot != self.json, "-J and --plot name the same file; give each its own");
+        ensure!(self.root < self.ranks(), "-r is {} and there are {} ranks, numbered from 0", self.root, self.ranks());
         ensure!(self.ranks() >= gpus, "--ranks {} leaves some of the {gpus} GPUs of -g idle; lower -g", self.ranks());
         Ok(())
     }
@@ -198,10 +267,21 @@ impl Args {
         DataType::value_variants().iter().copied().filter(wanted)
     }
 
-    pub fn ops(&self) -> impl Iterator<Item = (Op, ReduceOp)> {
-        [(Op::Sum, ReduceOp::Sum), (Op::Prod, ReduceOp::Product), (Op::Max, ReduceOp::Max), (Op::Min, ReduceOp::Min)]
-            .into_iter()
-            .filter(|&(op, _)| [op, Op::All].contains(&self.op))
+    pub fn ops(&self, kind: Kind) -> impl Iterator<Item = (Op, Combine)> {
+        let plain = [
+            (Op::Sum, ReduceOp::Sum),
+            (Op::Prod, ReduceOp::Product),
+            (Op::Max, ReduceOp::Max),
+            (Op::Min, ReduceOp::Min),
+            (Op::Avg, ReduceOp::Average),
+            (Op::None, ReduceOp::Sum),
+        ];
+        let all = plain.map(|(op, by)| (op, Combine::Op(by))).into_iter().chain([(Op::Mulsum, Combine::PreMulSum)]);
+        all.filter(
+            move |&(op, _)| {
+                if kind.reduces() { op != Op::None && [op, Op::All].contains(&self.op) } else { op == Op::None }
+            },
+        )
     }
 
     /// How many sizes there are, without stepping through billions.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use symfuse::{Backend, World};
 
-use super::args::{Algo, name};
+use super::args::name;
 use super::{Args, Results, Row};
 
 /// Like nccl-tests, never overwrites earlier results.
@@ -38,6 +38,7 @@ pub fn write(path: &Path, args: &Args, world: &World, results: &Results) -> Resu
         "nccl_version": nccl,
         "config": {
             "backend": if nccl.is_some() { "gpu" } else { "cpu" },
+            "operation": name(&results.operation),
             "algorithm": name(&args.algo),
             "ranks": args.ranks(),
             "minimum_bytes": args.min_bytes,
@@ -57,7 +58,8 @@ pub fn write(path: &Path, args: &Args, world: &World, results: &Results) -> Resu
 }
 
 fn result(results: &Results, row: &Row) -> Value {
-    let [out_of_place, in_place] = row.placements.each_ref().map(|timing| {
+    let (algorithm, blocks, threads) = row.what_ran();
+    let mut placements = row.placements.iter().map(|timing| {
         let (algorithm, bus) = results.bandwidths(row, timing);
         let mut placement =
             json!({ "time": timing.micros, "alg_bw": algorithm, "bus_bw": bus, "nwrong": timing.wrong });
@@ -71,11 +73,11 @@ fn result(results: &Results, row: &Row) -> Value {
         "count": row.count,
         "type": name(&row.data_type),
         "redop": name(&row.op),
-        "root": -1,
-        "algorithm": Algo::name_of(row.plan.algorithm),
-        "blocks": row.plan.blocks,
-        "threads": row.plan.threads,
-        "out_of_place": out_of_place,
-        "in_place": in_place,
+        "root": results.root,
+        "algorithm": algorithm,
+        "blocks": blocks,
+        "threads": threads,
+        "out_of_place": placements.next(),
+        "in_place": placements.next(),
     })
 }

@@ -1,15 +1,18 @@
 //! Timing and checking one size.
 
-use std::iter;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
+use std::{iter, thread};
 
 use fastrand::Rng;
-use symfuse::{Algorithm, AllReduce, AllReduceOptions, Communicator, Plan, ReduceOp, Result, SymBuffer, World};
+use symfuse::{
+    Algorithm, CollectiveOptions, Collectives, Communicator, Error, Plan, ReduceOp, Result, SymBuffer, World,
+};
 
 use super::Args;
-use crate::reference::{Scalar, reduce_at};
+use crate::operation::{Kind, Operation};
+use crate::reference::Scalar;
 
 /// Checked on both sides of each output. It keeps the buffers' alignment.
 const GUARD_BYTES: usize = 512;
@@ -24,18 +27,41 @@ pub struct Timing {
     pub wrong: Option<u64>,
 }
 
+/// One call's shape.
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub operation: Operation,
+    /// The elements in a block.
+    pub count: usize,
+    pub in_place: bool,
+}
+
+impl Case {
+    /// The lengths of `send` and of `recv`, which in place is the one buffer.
+    fn lengths(self, ranks: usize) -> [usize; 2] {
+        let [send, recv] = self.operation.kind.blocks(ranks).map(|blocks| blocks * self.count);
+        [send, if self.in_place { send.max(recv) } else { recv }]
+    }
+}
+
 struct Rank<T> {
     send: SymBuffer<T>,
     recv: SymBuffer<T>,
     /// Ours, then NCCL's if it is compared.
-    collectives: Vec<AllReduce<T>>,
-    rng: Rng,
+    contenders: Vec<Collectives>,
+    /// This rank, and how many there are.
+    place: [u32; 2],
+    is_staged: bool,
+    /// For adding up the figures of a launcher's processes.
+    tally: Option<(Collectives, SymBuffer<u64>)>,
 }
 
 impl<T: Scalar> Rank<T> {
-    fn call(&mut self, collective: usize, range: Range<usize>, in_place: bool) -> Result<()> {
-        let (all_reduce, recv) = (&mut self.collectives[collective], self.recv.slice_mut(range.clone())?);
-        if in_place { all_reduce.run_in_place(recv) } else { all_reduce.run(self.send.slice(range)?, recv) }
+    fn call(&mut self, contender: usize, case: Case, first: usize) -> Result<()> {
+        let [sent, received] = case.lengths(self.place[1] as usize);
+        let (send, recv) = (self.send.slice(first..first + sent)?, self.recv.slice_mut(first..first + received)?);
+        let (send, recv) = if self.is_staged { (send.staged(), recv.staged()) } else { (send, recv) };
+        case.operation.call(&self.contenders[contender], self.place, (!case.in_place).then(|| send.into()), recv.into())
     }
 }
 
@@ -43,9 +69,10 @@ pub struct Bench<'a, T> {
     world: &'a World,
     args: &'a Args,
     ranks: Vec<Rank<T>>,
-    op: ReduceOp,
     /// The part of the buffers that calls use.
     span: Range<usize>,
+    /// Each process draws all ranks' inputs from it alike.
+    rng: Rng,
 }
 
 impl<'a, T: Scalar> Bench<'a, T> {
@@ -55,55 +82,62 @@ impl<'a, T: Scalar> Bench<'a, T> {
         let start = Self::GUARD + args.unalign as usize;
         let span = start..start.saturating_add(args.max_bytes / size_of::<T>());
         let len = span.end.saturating_add(Self::GUARD);
+        let ours = CollectiveOptions::new().algorithm(args.algo.algorithm());
+        let ours = args.block_threads.into_iter().fold(ours, CollectiveOptions::block_threads);
+        let ours = args.blocks.into_iter().fold(ours, CollectiveOptions::blocks);
+        let through_nccl = CollectiveOptions::new().algorithm(Algorithm::Nccl);
+        let nccl = args.vs.map(|_| through_nccl);
         let ranks = world.each(|comm| {
             let (mut send, mut recv) = (comm.alloc(len)?, comm.alloc(len)?);
             let mut rng = Rng::with_seed(comm.rank().into());
             let data: Vec<_> = iter::repeat_with(|| T::random(&mut rng)).take(len).collect();
             send.write(&data)?;
             recv.write(&data)?;
-            Ok(Rank { send, recv, collectives: Vec::new(), rng })
+            let contenders =
+                iter::once(ours).chain(nccl).map(|options| Collectives::new(comm, &options)).collect::<Result<_>>()?;
+            let tally = || Ok::<_, Error>((Collectives::new(comm, &through_nccl)?, comm.alloc(1)?));
+            let tally = (world.ranks().len() < comm.size() as usize).then(tally).transpose()?;
+            Ok(Rank { send, recv, contenders, place: [comm.rank(), comm.size()], is_staged: args.staged, tally })
         })?;
-        Ok(Self { world, args, ranks, op: ReduceOp::Sum, span })
+        Ok(Self { world, args, ranks, span, rng: Rng::with_seed(0) })
     }
 
-    pub fn prepare(&mut self, op: ReduceOp) -> Result<()> {
-        let args = self.args;
-        let ours = AllReduceOptions::new().op(op).algorithm(args.algo.algorithm());
-        let ours = args.block_threads.into_iter().fold(ours, AllReduceOptions::block_threads);
-        let ours = args.blocks.into_iter().fold(ours, AllReduceOptions::blocks);
-        let nccl = args.vs.map(|_| AllReduceOptions::new().op(op).algorithm(Algorithm::Nccl));
-        self.op = op;
-        self.world.each_with(&mut self.ranks, |comm, rank| {
-            rank.collectives =
-                iter::once(ours).chain(nccl).map(|options| AllReduce::new(comm, &options)).collect::<Result<_>>()?;
-            Ok(())
-        })?;
-        Ok(())
+    /// Loads the kernels with an empty call, which also tells whether there are any.
+    pub fn prepare(&mut self, operation: Operation) -> Result<()> {
+        let case = Case { operation, count: 0, in_place: false };
+        self.world
+            .each_with(&mut self.ranks, |_, rank| {
+                (0..rank.contenders.len()).try_for_each(|contender| rank.call(contender, case, 0))
+            })
+            .map(drop)
     }
 
-    pub fn plan(&self, count: usize) -> Option<Plan> {
-        self.ranks[0].collectives[0].plan(count)
+    /// `None` where NCCL does the work.
+    pub fn plan(&self, kind: Kind, count: usize) -> Option<Plan> {
+        let Kind::Collective(collective) = kind else { return None };
+        self.ranks[0].contenders[0].plan(collective, count * size_of::<T>())
     }
 
-    pub fn measure(&mut self, count: usize, in_place: bool) -> Result<Timing> {
-        let micros = self.time(0, count, in_place)?;
-        let nccl_micros = self.args.vs.map(|_| self.time(1, count, in_place)).transpose()?;
-        let wrong = (0..self.args.checks).map(|_| self.check(count, in_place)).sum::<Result<u64>>()?;
+    pub fn measure(&mut self, case: Case) -> Result<Timing> {
+        let micros = self.time(0, case)?;
+        let nccl_micros = self.args.vs.map(|_| self.time(1, case)).transpose()?;
+        let wrong = (0..self.args.checks).map(|_| self.check(case, case.operation)).sum::<Result<u64>>()?;
         Ok(Timing { micros, nccl_micros, wrong: (self.args.checks > 0).then_some(wrong) })
     }
 
     /// Wall time from a common start until the last rank's stream is idle, per call.
-    fn time(&mut self, collective: usize, count: usize, in_place: bool) -> Result<f64> {
+    fn time(&mut self, contender: usize, case: Case) -> Result<f64> {
         let (args, span, start) = (self.args, &self.span, OnceLock::new());
         // Successive calls step through the buffer, so that they do not find their data in the cache.
-        let step = count.max(1).next_multiple_of(Self::GUARD);
-        let places = (span.len() - count) / step + 1;
+        let len = case.lengths(args.ranks() as usize).into_iter().max().unwrap_or(0);
+        let step = len.max(1).next_multiple_of(Self::GUARD);
+        let places = (span.len() - len) / step + 1;
         let calls = |rank: &mut Rank<T>, calls: u32| {
-            let firsts = (0..calls as usize).map(|call| span.start + call % places * step);
-            firsts.into_iter().try_for_each(|first| rank.call(collective, first..first + count, in_place))
+            (0..calls as usize).try_for_each(|call| rank.call(contender, case, span.start + call % places * step))
         };
         let times = self.world.each_with(&mut self.ranks, |comm, rank| {
-            calls(rank, args.warm_ups)?;
+            // A first call loads the kernels for its size, so one is made even with `-w 0`.
+            calls(rank, args.warm_ups.max(1))?;
             if args.graph_replays == 0 {
                 return timed(comm, &start, || calls(rank, args.iterations));
             }
@@ -114,65 +148,71 @@ impl<'a, T: Scalar> Bench<'a, T> {
             timed(comm, &start, || replay(args.graph_replays))
         })?;
         let calls = f64::from(args.iterations) * f64::from(args.graph_replays.max(1));
-        Ok(times.into_iter().max().unwrap_or_default().as_secs_f64() * 1e6 / calls)
+        let nanos = times.into_iter().max().unwrap_or_default().as_nanos() as u64;
+        Ok(self.over_processes(nanos, ReduceOp::Max)? as f64 / 1e3 / calls)
     }
 
-    /// Makes one call on fresh inputs, the way the timed ones were made, and counts wrong elements
-    /// and overwritten guards on all ranks.
-    fn check(&mut self, count: usize, in_place: bool) -> Result<u64> {
-        let (args, op, size) = (self.args, self.op, self.ranks.len());
-        // The switch adds in no stated order, so it gets values whose sum does not depend on it.
-        let random = if args.algo.algorithm() == Algorithm::Multimem { T::random_exact } else { T::random };
-        let inputs: Vec<Vec<T>> = self.world.each_with(&mut self.ranks, |_, rank| {
-            Ok(iter::repeat_with(|| random(&mut rank.rng)).take(count).collect())
-        })?;
-        let shares = self.world.each(|comm| {
-            let boundary = |rank: u32| count * rank as usize / size;
-            Ok((boundary(comm.rank())..boundary(comm.rank() + 1))
-                .map(|index| reduce_at(op, &inputs, index))
-                .collect::<Vec<T>>())
-        })?;
-        let guard = vec![T::from_f64(3.0); Self::GUARD];
-        let expected = [&guard[..], &shares.concat(), &guard].concat();
-        let range = self.span.start..self.span.start + count;
-        let guarded = range.start - Self::GUARD..range.end + Self::GUARD;
+    fn over_processes(&mut self, value: u64, op: ReduceOp) -> Result<u64> {
+        let Some((collectives, tally)) = &mut self.ranks[0].tally else { return Ok(value) };
+        tally.write(&[value])?;
+        collectives.all_reduce_in_place(&mut *tally, op)?;
+        Ok(tally.read()?[0])
+    }
 
-        let wrong = self.world.each_with(self.ranks.iter_mut().zip(inputs), |comm, (rank, mut input)| {
-            if !in_place {
-                rank.send.slice_mut(range.clone())?.write(&input)?;
-                iter::zip(&mut input, &expected[Self::GUARD..]).for_each(|(output, right)| *output = right.poison());
+    /// Makes one call on fresh inputs, the way the timed ones were made, and counts the elements on
+    /// all ranks that differ from what `model` gives, guards included.
+    fn check(&mut self, case: Case, model: Operation) -> Result<u64> {
+        let (args, ranks, first) = (self.args, self.args.ranks() as usize, self.span.start);
+        let [sent, received] = case.lengths(ranks);
+        // The switch and NCCL add in no stated order, so they get values whose sum does not depend on it.
+        let properties = self.world.ranks()[0].properties();
+        let has_no_order = args.algo.algorithm() == Algorithm::Multimem || properties.lsa_size < properties.size;
+        let random = if has_no_order { T::random_exact } else { T::random };
+        let mut inputs = vec![Vec::new(); ranks];
+        thread::scope(|scope| {
+            for (input, mut rng) in inputs.iter_mut().map(|input| (input, self.rng.fork())) {
+                scope.spawn(move || input.extend(iter::repeat_with(|| random(&mut rng)).take(sent)));
             }
-            for (part, data) in
-                [(guarded.start..range.start, &guard), (range.clone(), &input), (range.end..guarded.end, &guard)]
-            {
-                rank.recv.slice_mut(part)?.write(data)?;
+        });
+        let guarded = first - Self::GUARD..first + received + Self::GUARD;
+
+        let wrong = self.world.each_with(&mut self.ranks, |comm, rank| {
+            let own = comm.rank() as usize;
+            let starts = if case.in_place { model.kind.starts_in_place(own, ranks) } else { [0; 2] };
+            let [from, to] = starts.map(|block| Self::GUARD + block * case.count);
+            let (mut output, result) =
+                (vec![T::from_f64(3.0); guarded.len()], model.expected(&inputs, own).unwrap_or_default());
+            iter::zip(&mut output[to..], &result).for_each(|(output, right)| *output = right.poison());
+            if case.in_place {
+                output[from..from + sent].copy_from_slice(&inputs[own]);
+            } else {
+                rank.send.slice_mut(first..first + sent)?.write(&inputs[own])?;
             }
-            drop(input);
+            rank.recv.slice_mut(guarded.clone())?.write(&output)?;
+            output[to..to + result.len()].copy_from_slice(&result);
+            drop(result);
             if args.graph_replays == 0 {
                 comm.host_barrier()?;
-                rank.call(0, range.clone(), in_place)?;
+                rank.call(0, case, first)?;
             } else {
                 // SAFETY: as in `time`.
-                unsafe { comm.capture(|| rank.call(0, range.clone(), in_place))?.launch() }?;
+                unsafe { comm.capture(|| rank.call(0, case, first))?.launch() }?;
             }
             comm.host_barrier()?;
-            Ok(count_wrong(&rank.recv.slice(guarded.clone())?.read()?, &expected))
+            Ok(count_wrong(&rank.recv.slice(guarded.clone())?.read()?, &output))
         })?;
-        Ok(wrong.into_iter().sum())
+        self.over_processes(wrong.into_iter().sum(), ReduceOp::Sum)
     }
 
     /// The GB/s, read plus written, of the driver's copy of `count` elements on rank 0's GPU.
     pub fn copy_rate(&mut self, count: usize) -> Result<Option<f64>> {
         const COPIES: u32 = 50;
+        let Some(stream) = self.world.ranks()[0].stream() else { return Ok(None) };
         let Rank { send, recv, .. } = &mut self.ranks[0];
-        let (Some(stream), Some(send), Some(mut recv)) =
-            (self.world.ranks()[0].stream(), send.cuda_view(), recv.cuda_view_mut())
-        else {
-            return Ok(None);
-        };
+        let (from, mut to) = (send.cuda_view()?, recv.cuda_view_mut()?);
         let mut copy = |times: u32| {
             let start = Instant::now();
-            (0..times).try_for_each(|_| stream.memcpy_dtod(&send.slice(..count), &mut recv))?;
+            (0..times).try_for_each(|_| stream.memcpy_dtod(&from.slice(..count), &mut to))?;
             stream.synchronize().map(|()| start.elapsed())
         };
         copy(2)?;
@@ -184,7 +224,7 @@ fn timed(comm: &Communicator, start: &OnceLock<Instant>, enqueue: impl FnOnce() 
     comm.host_barrier()?;
     let start = *start.get_or_init(|| Instant::now() + START_DELAY);
     while Instant::now() < start {
-        std::thread::yield_now();
+        thread::yield_now();
     }
     enqueue()?;
     comm.synchronize()?;
@@ -198,9 +238,10 @@ fn count_wrong<T: Scalar>(actual: &[T], expected: &[T]) -> u64 {
 #[cfg(test)]
 mod tests {
     use clap::Parser;
-    use symfuse::Options;
+    use symfuse::{Collective, Options};
 
     use super::*;
+    use crate::operation::Combine;
 
     #[derive(Parser)]
     struct Flags {
@@ -213,9 +254,12 @@ mod tests {
         let args = Flags::parse_from(["bench", "-b", "400", "-e", "400", "--block-threads", "32"]).args;
         let world = World::cpu(3, &Options::new()).unwrap();
         let mut bench = Bench::<f32>::new(&world, &args).unwrap();
-        bench.prepare(ReduceOp::Max).unwrap();
-        assert_eq!(bench.check(100, false).unwrap(), 0);
-        bench.op = ReduceOp::Min;
-        assert_eq!([bench.check(100, false).unwrap(), bench.check(100, true).unwrap()], [300, 300]);
+        let [max, min] = [ReduceOp::Max, ReduceOp::Min].map(|op| Operation {
+            kind: Kind::Collective(Collective::AllReduce),
+            combine: Combine::Op(op),
+            root: 0,
+        });
+        let mut check = |model, in_place| bench.check(Case { operation: max, count: 100, in_place }, model).unwrap();
+        assert_eq!([check(max, false), check(min, false), check(min, true)], [0, 300, 300]);
     }
 }

@@ -1,4 +1,4 @@
-//! `symfuse bench all-reduce`.
+//! `symfuse bench`.
 
 mod args;
 mod json;
@@ -10,12 +10,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-pub use args::Args;
-use args::{BackendChoice, DataType, Op};
+use args::{Algo, BackendChoice, DataType, Name, Op};
+pub use args::{Args, Command};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use measure::{Bench, Timing};
-use symfuse::{Backend, Error, F8E4M3, F8E5M2, Options, Plan, World, bf16, f16};
+use measure::{Bench, Case, Timing};
+use symfuse::{Backend, Communicator, Error, F8E4M3, F8E5M2, Launcher, Options, Plan, World, bf16, f16};
 
+use crate::operation::Operation;
 use crate::reference::Scalar;
 
 /// Below this, a copy measures the L2 cache.
@@ -27,14 +28,28 @@ struct Row {
     count: usize,
     data_type: DataType,
     op: Op,
-    plan: Plan,
-    /// Out of place, then in place.
-    placements: [Timing; 2],
+    /// `None` where NCCL does the work.
+    plan: Option<Plan>,
+    /// Out of place, then in place if the operation can be.
+    placements: Vec<Timing>,
+}
+
+impl Row {
+    /// The algorithm, the blocks and the threads. NCCL's calls have no grid of ours.
+    fn what_ran(&self) -> (String, u32, u32) {
+        self.plan.map_or_else(
+            || ("nccl".to_owned(), 0, 0),
+            |plan| (Algo::name_of(plan.algorithm), plan.blocks, plan.threads),
+        )
+    }
 }
 
 /// All the results of a run.
 #[derive(Default)]
 struct Results {
+    operation: Name,
+    /// As nccl-tests prints it: -1 where there is none.
+    root: i64,
     ranks: u32,
     rows: Vec<Row>,
     /// The GB/s, read plus written, of a device-to-device copy on the one GPU that has all ranks.
@@ -45,12 +60,17 @@ impl Results {
     /// The algorithm and bus bandwidths in GB/s.
     fn bandwidths(&self, row: &Row, timing: &Timing) -> (f64, f64) {
         let (algorithm, ranks) = (row.bytes as f64 / timing.micros / 1e3, f64::from(self.ranks));
-        (algorithm, algorithm * 2.0 * (ranks - 1.0) / ranks)
+        let factor = match self.operation {
+            Name::AllReduce => 2.0 * (ranks - 1.0) / ranks,
+            Name::Broadcast | Name::Reduce | Name::SendRecv => 1.0,
+            _ => (ranks - 1.0) / ranks,
+        };
+        (algorithm, algorithm * factor)
     }
 
     fn mean_bus_bandwidth(&self) -> f64 {
         let all = self.rows.iter().flat_map(|row| row.placements.iter().map(|timing| self.bandwidths(row, timing).1));
-        all.sum::<f64>() / (2 * self.rows.len()).max(1) as f64
+        all.sum::<f64>() / self.rows.iter().map(|row| row.placements.len()).sum::<usize>().max(1) as f64
     }
 
     fn failed_checks(&self) -> usize {
@@ -62,15 +82,25 @@ impl Results {
     }
 }
 
-pub fn run(args: &Args, options: Options) -> Result<()> {
+pub fn run(operation: Name, mut args: Args, options: Options) -> Result<()> {
+    let launcher = Launcher::detect()?.filter(|launcher| launcher.size > 1);
+    launcher.map(|launcher| args.adopt_launcher(launcher.size)).transpose()?;
     args.validate()?;
+    if launcher.is_some_and(|launcher| launcher.rank > 0) {
+        (args.json, args.plot) = (None, None);
+        table::silence();
+    }
+    let args = &args;
     let json_path = args.json.as_deref().map(json::free_path).transpose()?;
     args.plot.as_deref().map(plot::check_path).transpose()?;
+    let options = args.ranks_per_node.into_iter().fold(options, Options::ranks_per_node);
     let options = if args.timeout == 0 { options } else { options.timeout(Duration::from_secs(args.timeout.into())) };
-    let world = open_world(args, &options)?;
+    let world =
+        if launcher.is_some() { Communicator::from_launcher(&options)?.into() } else { open_world(args, &options)? };
 
-    let mut results = Results { ranks: args.ranks(), ..Results::default() };
-    let progress = progress_bar(args)?;
+    let root = if operation.kind().has_root() { args.root.into() } else { -1 };
+    let mut results = Results { operation, root, ranks: args.ranks(), ..Results::default() };
+    let progress = progress_bar(operation, args)?;
     for data_type in args.data_types() {
         let sweep = match data_type {
             DataType::Int8 => sweep::<i8>,
@@ -114,8 +144,9 @@ fn check_output(flag: &str, file: &Path) -> Result<()> {
 }
 
 /// It shows only if standard error is a terminal, and is drawn only between measurements.
-fn progress_bar(args: &Args) -> Result<ProgressBar> {
-    let rows = args.size_count().saturating_mul((args.data_types().count() * args.ops().count()) as u64);
+fn progress_bar(operation: Name, args: &Args) -> Result<ProgressBar> {
+    let rows =
+        args.size_count().saturating_mul((args.data_types().count() * args.ops(operation.kind()).count()) as u64);
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg:24}")?;
     Ok(ProgressBar::new(rows).with_style(style).with_finish(ProgressFinish::AndClear))
 }
@@ -153,9 +184,12 @@ fn sweep<T: Scalar>(
     progress: &ProgressBar,
 ) -> Result<()> {
     progress.set_message("preparing");
-    let mut bench = Bench::<T>::new(world, args).context("cannot make buffers for -e and -u")?;
-    for (op, reduce_op) in args.ops() {
-        match bench.prepare(reduce_op) {
+    let mut bench = Bench::<T>::new(world, args).context("cannot set up, with buffers for -e and -u")?;
+    let kind = results.operation.kind();
+    let blocks = kind.blocks(results.ranks as usize).into_iter().max().unwrap_or(1);
+    for (op, combine) in args.ops(kind) {
+        let operation = Operation { kind, combine, root: args.root };
+        match bench.prepare(operation) {
             Err(Error::Unsupported(why)) if args.data_type == DataType::All || args.op == Op::All => {
                 progress.suspend(|| {
                     table::comment(format_args!("Skipped {} {}: {why}", args::name(&data_type), args::name(&op)))
@@ -166,20 +200,25 @@ fn sweep<T: Scalar>(
             prepared => prepared?,
         }
         if results.rows.is_empty() {
-            progress.suspend(|| table::header(args, world))?;
+            progress.suspend(|| table::header(results.operation, args, world))?;
         }
         for size in args.sizes() {
-            let count = size / size_of::<T>();
+            // As in nccl-tests, the size is that of the larger buffer, and its blocks stay aligned.
+            let count = if blocks > 1 { size / blocks / 16 * 16 } else { size } / size_of::<T>();
             progress.set_message(format!("{} {} {size} B", args::name(&data_type), args::name(&op)));
-            let plan = bench.plan(count).context("the algorithm has no plan")?;
-            let placements = [bench.measure(count, false)?, bench.measure(count, true)?];
-            let row = Row { bytes: count * size_of::<T>(), count, data_type, op, plan, placements };
+            let forms = [false, true].into_iter().filter(|&in_place| !in_place || kind.works_in_place());
+            let placements =
+                forms.map(|in_place| bench.measure(Case { operation, count, in_place })).collect::<Result<_, _>>()?;
+            let plan = bench.plan(kind, count);
+            let row = Row { bytes: blocks * count * size_of::<T>(), count, data_type, op, plan, placements };
             progress.suspend(|| table::row(results, &row))?;
             progress.inc(1);
             results.rows.push(row);
         }
     }
-    let on_one_gpu = args.gpus == 1 && world.ranks()[0].properties().backend != Backend::Cpu;
+    let backend = world.ranks()[0].properties().backend;
+    let on_one_gpu = results.operation == Name::AllReduce
+        && matches!(backend, Backend::Gpu { ranks_on_device, .. } if ranks_on_device == results.ranks);
     if let Some(last) = results.rows.last().filter(|row| on_one_gpu && row.bytes >= SMALLEST_CEILING_BYTES) {
         results.copy_rate = bench.copy_rate(last.bytes / size_of::<T>())?;
     }

@@ -24,10 +24,7 @@ pub fn write(path: &Path, world: &World, results: &Results) -> Result<()> {
             name: format!("{who}, {} {}", name(&rows[0].data_type), name(&rows[0].op)),
             points: rows.iter().filter_map(|row| Some((row.bytes as f64, time(&row.placements[0])?))).collect(),
         };
-        lines.extend([
-            line("symfuse", |timing| Some(timing.micros)),
-            line("ncclAllReduce", |timing| timing.nccl_micros),
-        ]);
+        lines.extend([line("symfuse", |timing| Some(timing.micros)), line("NCCL", |timing| timing.nccl_micros)]);
     }
     lines.retain(|line| !line.points.is_empty());
     let place = match world.ranks()[0].properties().backend {
@@ -37,6 +34,8 @@ pub fn write(path: &Path, world: &World, results: &Results) -> Result<()> {
         _ => "simulated on the CPU".to_owned(),
     };
     let caption = format!("Ranks: {}, {place}", results.ranks);
-    let picture = plot::svg("All-reduce, out of place", (800, 520), |area| plot::times(area, &caption, &lines))?;
+    let picture = plot::svg(&format!("{}, out of place", name(&results.operation)), (800, 520), |area| {
+        plot::times(area, &caption, &lines)
+    })?;
     fs::write(path, picture).with_context(|| format!("--plot: cannot write {}", path.display()))
 }

@@ -2,24 +2,41 @@
 
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write, stdout};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use symfuse::{Backend, Plan, World};
+use symfuse::{Backend, World};
 
-use super::args::{Algo, name};
+use super::args::{Name, name};
 use super::{Args, Results, Row};
 
-pub fn comment(text: impl Display) -> io::Result<()> {
-    writeln!(stdout(), "{}", format!("# {text}").trim_end())
+static IS_SILENT: AtomicBool = AtomicBool::new(false);
+
+/// Of a launcher's processes, only the first prints.
+pub fn silence() {
+    IS_SILENT.store(true, Ordering::Relaxed);
 }
 
-pub fn header(args: &Args, world: &World) -> anyhow::Result<()> {
+fn print(line: impl Display) -> io::Result<()> {
+    if IS_SILENT.load(Ordering::Relaxed) { Ok(()) } else { writeln!(stdout(), "{line}") }
+}
+
+pub fn comment(text: impl Display) -> io::Result<()> {
+    print(format!("# {text}").trim_end())
+}
+
+pub fn header(operation: Name, args: &Args, world: &World) -> anyhow::Result<()> {
     let step = if args.step_factor > 1 {
         format!("{}(factor)", args.step_factor)
     } else {
         format!("{}(bytes)", args.step_bytes)
     };
 
-    comment(format_args!("symfuse {} all-reduce, algorithm {}", env!("CARGO_PKG_VERSION"), name(&args.algo)))?;
+    comment(format_args!(
+        "symfuse {} {}, algorithm {}",
+        env!("CARGO_PKG_VERSION"),
+        name(&operation),
+        name(&args.algo)
+    ))?;
     comment(format_args!(
         "nRanks {} minBytes {} maxBytes {} step: {step} warmup iters: {} iters: {} validation: {} graph: {} unalign: {}",
         args.ranks(),
@@ -70,7 +87,7 @@ fn describe_devices(args: &Args, world: &World) -> anyhow::Result<()> {
     if args.vs.is_some() {
         let setting = |name| format!("{name}={}", std::env::var(name).unwrap_or_else(|_| "unset".to_owned()));
         let settings = ["NCCL_MAX_CTAS", "NCCL_SYM_CTAS", "NCCL_SYM_KERNEL"].map(setting).join(" ");
-        comment(format_args!("nccl is ncclAllReduce with {settings}, not tuned per size"))?;
+        comment(format_args!("nccl is NCCL's own call with {settings}, not tuned per size"))?;
         comment("ratio is its time over ours; the two may use different numbers of blocks")?;
     }
     Ok(())
@@ -84,20 +101,32 @@ fn number(value: f64, width: usize) -> String {
 
 /// NCCL's columns and the plan come last, so that scripts find nccl-tests' columns where they expect them.
 pub fn row(results: &Results, row: &Row) -> anyhow::Result<()> {
-    let mut line =
-        format!("{:12}  {:12}  {:>8}  {:>6}  {:6}", row.bytes, row.count, name(&row.data_type), name(&row.op), -1);
+    let mut line = format!(
+        "{:12}  {:12}  {:>8}  {:>6}  {:6}",
+        row.bytes,
+        row.count,
+        name(&row.data_type),
+        name(&row.op),
+        results.root
+    );
     for timing in &row.placements {
         let (algorithm, bus) = results.bandwidths(row, timing);
         let wrong = timing.wrong.map_or_else(|| "N/A".to_owned(), |wrong| wrong.to_string());
         write!(line, "  {}  {}  {}  {wrong:>6}", number(timing.micros, 7), number(algorithm, 6), number(bus, 6))?;
     }
+    // An operation that cannot work in place keeps its columns.
+    let missing = 2 - row.placements.len();
+    line += &format!("  {0:>7}  {0:>6}  {0:>6}  {0:>6}", "N/A").repeat(missing);
     for timing in &row.placements {
         if let Some(nccl) = timing.nccl_micros {
             write!(line, "  {}  {}", number(nccl, 7), number(nccl / timing.micros, 6))?;
         }
     }
-    let Plan { algorithm, blocks, threads, .. } = row.plan;
-    Ok(writeln!(stdout(), "{line}  {:>9}  {blocks:6}  {threads:7}", Algo::name_of(algorithm))?)
+    if row.placements[0].nccl_micros.is_some() {
+        line += &format!("  {0:>7}  {0:>6}", "N/A").repeat(missing);
+    }
+    let (algorithm, blocks, threads) = row.what_ran();
+    Ok(print(format_args!("{line}  {algorithm:>9}  {blocks:6}  {threads:7}"))?)
 }
 
 pub fn footer(results: &Results) -> io::Result<()> {

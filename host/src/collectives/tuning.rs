@@ -1,16 +1,17 @@
 //! Which algorithm and grid a call gets. The choice depends only on what all ranks share.
 
-use super::{Algorithm, AllReduceOptions};
+use super::{Algorithm, Collective, CollectiveOptions};
+use crate::Grid;
 
-const KIB: usize = 1 << 10;
+const KIB: u64 = 1 << 10;
 
 struct Row {
     /// It holds for up to this many ranks.
     ranks: u32,
     /// The largest message for one shot.
-    one_shot: usize,
+    one_shot: u64,
     /// Replaces [`TWO_SHOTS`] where all ranks are on one GPU, whose barriers are quicker.
-    one_gpu_two_shots: usize,
+    one_gpu_two_shots: u64,
     /// Where all ranks are on one GPU, more threads per block overload its memory and slow a pull down.
     one_gpu_threads: u32,
 }
@@ -23,14 +24,14 @@ const TABLE: [Row; 4] = [
 ];
 
 /// The largest message for two shots. Beyond it the packets' doubled bytes cost more than a pull's trips.
-const TWO_SHOTS: usize = 512 * KIB;
+const TWO_SHOTS: u64 = 512 * KIB;
 /// The most threads per block that leave the kernels all the registers they want.
 pub const FULL_BLOCK: u32 = 512;
 /// A call is spread over more blocks before they get more threads than this.
 const SMALL_BLOCK: u32 = 128;
 const WARP: u32 = 32;
 
-/// What one call of an [`AllReduce`](crate::AllReduce) launches.
+/// What one call of a collective launches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plan {
@@ -52,24 +53,43 @@ pub struct Limits {
     pub push_blocks: u32,
 }
 
-pub fn plan(options: &AllReduceOptions, limits: Limits, bytes: usize) -> Plan {
-    let ranks = limits.ranks;
+impl Plan {
+    pub(super) fn pushes(self) -> bool {
+        matches!(self.algorithm, Algorithm::OneShot | Algorithm::TwoShot)
+    }
+
+    pub(super) fn grid(self) -> Grid {
+        Grid::new(self.blocks, self.threads)
+    }
+}
+
+/// `bytes` are those of one block.
+pub fn plan(options: &CollectiveOptions, limits: Limits, collective: Collective, bytes: u64) -> Plan {
+    let (ranks, wide) = (limits.ranks, u64::from(limits.ranks));
     let row = &TABLE[TABLE.partition_point(|row| row.ranks < ranks)];
     let (two_shots, pull_threads) =
         if limits.on_one_gpu { (row.one_gpu_two_shots, row.one_gpu_threads) } else { (TWO_SHOTS, FULL_BLOCK) };
+    let (is_all_reduce, is_rooted) = (collective == Collective::AllReduce, collective.root_only() != [false; 2]);
+    // Without a root, a push of all blocks is half a two-shot all-reduce of that size.
+    let one_shot = if is_all_reduce || is_rooted { row.one_shot } else { 2 * two_shots / wide };
     let algorithm = match options.algorithm {
-        Algorithm::Lsa if bytes <= row.one_shot => Algorithm::OneShot,
-        Algorithm::Lsa if bytes <= two_shots => Algorithm::TwoShot,
+        Algorithm::Lsa if bytes <= one_shot => Algorithm::OneShot,
+        Algorithm::Lsa if is_all_reduce && bytes <= two_shots => Algorithm::TwoShot,
         Algorithm::Lsa => Algorithm::Pull,
+        Algorithm::TwoShot if !is_all_reduce => Algorithm::OneShot,
         chosen => chosen,
     };
     // Enough threads for each to take one step.
-    let (bytes_per_thread, max_blocks, max_threads) = match algorithm {
-        Algorithm::OneShot => (8, limits.push_blocks, FULL_BLOCK),
-        Algorithm::TwoShot => (8 * ranks, limits.push_blocks, FULL_BLOCK),
-        _ => (32 * ranks, limits.blocks, pull_threads),
+    let (useful, max_blocks, max_threads) = match (algorithm, collective) {
+        (Algorithm::OneShot, _) => (bytes.div_ceil(8), limits.push_blocks, FULL_BLOCK),
+        (Algorithm::TwoShot, _) => (bytes.div_ceil(8 * wide), limits.push_blocks, FULL_BLOCK),
+        (_, Collective::AllReduce) => (bytes.div_ceil(32 * wide), limits.blocks, pull_threads),
+        (_, Collective::AllToAll | Collective::Gather | Collective::Scatter) => {
+            (bytes.div_ceil(128) * wide, limits.blocks, FULL_BLOCK)
+        }
+        _ => (bytes.div_ceil(32), limits.blocks, FULL_BLOCK),
     };
-    let useful = u32::try_from(bytes.div_ceil(bytes_per_thread as usize)).unwrap_or(u32::MAX);
+    let useful = u32::try_from(useful).unwrap_or(u32::MAX);
     let blocks = options.blocks.unwrap_or(useful.div_ceil(options.threads.unwrap_or(SMALL_BLOCK)).clamp(1, max_blocks));
     let threads =
         options.threads.unwrap_or(useful.div_ceil(blocks).clamp(SMALL_BLOCK, max_threads).next_multiple_of(WARP));

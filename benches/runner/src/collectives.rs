@@ -1,15 +1,20 @@
-//! An out-of-place sum on every rank, in a graph, with the same buffers for every call.
+//! Each operation out of place, in a graph, with the same buffers for every call.
 
 use anyhow::{Result, ensure};
 use symfuse::cudarc::driver::{CudaSlice, DevicePtr, result};
-use symfuse::{Algorithm, AllReduce, AllReduceOptions, Communicator, Grid, Requirements, SymBuffer, World, bf16};
+use symfuse::{
+    Algorithm, CollectiveOptions, Collectives, Communicator, Grid, ReduceOp, Requirements, SymBuffer, World, bf16,
+};
 use symfuse_benchmark_kernels::empty;
 
 use crate::PTX;
-use crate::job::Setting;
+use crate::operation::{Combine, Kind, Operation};
 use crate::pattern::{Element, Patterns, Sums};
-use crate::results::{AllReduceCall, Ceiling, Contender, Message, Results};
-use crate::rivals::{self, CppKernel, HEADERS, NcclAllReduce, arguments};
+use crate::reference::Scalar;
+use crate::results::{Ceiling, CollectiveCall, Contender, Message, Results};
+use crate::rivals::{self, CppKernel, HEADERS, Nccl, arguments};
+use crate::setting::Setting;
+use crate::shapes::{Op, ROOT};
 use crate::timing::{self, Samples};
 
 pub const RANKS: [u32; 3] = [2, 4, 8];
@@ -39,22 +44,25 @@ struct Rank<'a> {
     enqueues: Vec<Timed>,
 }
 
-/// Every setting times `ncclAllReduce` on windows. The default one times all the rest too.
+/// Every setting times NCCL on windows. The default one times all the rest too.
 pub fn measure(world: &World, setting: &Setting, results: &mut Results) -> Result<()> {
-    let (nccl, patterns) = (NcclAllReduce::find()?, world.each(Patterns::new)?);
-    measure_element::<f32>(world, &patterns, &nccl, setting, Element::F32, results)?;
-    measure_element::<bf16>(world, &patterns, &nccl, setting, Element::Bf16, results)?;
+    let (nccl, patterns) = (Nccl::find()?, world.each(Patterns::new)?);
+    measure_element::<f32>(world, &patterns, &nccl, setting, setting.ops(), Element::F32, results)?;
+    if setting.ops().contains(&Op::AllReduce) {
+        measure_element::<bf16>(world, &patterns, &nccl, setting, &[Op::AllReduce], Element::Bf16, results)?;
+    }
     if *setting == Setting::default() {
         results.ceilings.push(ceiling(world, &patterns)?);
     }
     Ok(())
 }
 
-fn measure_element<T: symfuse::Element>(
+fn measure_element<T: Scalar>(
     world: &World,
     patterns: &[Patterns],
-    nccl: &NcclAllReduce,
+    nccl: &Nccl,
     setting: &Setting,
+    ops: &[Op],
     element: Element,
     results: &mut Results,
 ) -> Result<()> {
@@ -64,23 +72,30 @@ fn measure_element<T: symfuse::Element>(
     let ranks = world.each_with(patterns, |comm, patterns| {
         let mut rank = Rank { comm, patterns, element, calls: Vec::new(), enqueues: Vec::new() };
         let mut windows = [comm.alloc::<T>(LARGEST / size_of::<T>())?, comm.alloc(LARGEST / size_of::<T>())?];
-        let addresses = windows.each_ref().map(|window| address_of(comm, &window.cuda_view().expect("a GPU rank")));
-        rank.nccl(nccl, addresses, &setting.to_string(), setting.largest())?;
+        let addresses = windows.each_ref().map(SymBuffer::address);
+        ops.iter().try_for_each(|&op| rank.nccl(nccl, op, addresses, Some(setting)))?;
         if let Some(cpp) = &cpp {
-            rank.symfuse(&mut windows, addresses)?;
+            let (on, plain) = (Collectives::new(comm, &CollectiveOptions::new())?, plain_buffers(comm)?);
+            for &op in ops {
+                rank.symfuse((Contender::Symfuse, &on), op, LARGEST, &mut windows)?;
+                rank.symfuse((Contender::SymfuseStaged, &on), op, LARGEST, &mut windows)?;
+                rank.nccl(nccl, op, plain.each_ref().map(|buffer| address_of(comm, buffer)), None)?;
+            }
+            for algorithm in [Algorithm::OneShot, Algorithm::TwoShot, Algorithm::Pull] {
+                let on = Collectives::new(comm, &CollectiveOptions::new().algorithm(algorithm))?;
+                rank.symfuse((Contender::SymfuseForced, &on), Op::AllReduce, 4 << 20, &mut windows)?;
+            }
             rank.nccl_blocks(cpp, &windows, addresses)?;
-            let plain = plain_buffers(comm)?;
-            rank.nccl(nccl, plain.each_ref().map(|buffer| address_of(comm, buffer)), "plain buffers", LARGEST)?;
         }
         comm.host_barrier()?;
         Ok([rank.calls, rank.enqueues])
     })?;
-    for (kind, list) in [&mut results.all_reduces, &mut results.enqueues].into_iter().enumerate() {
+    for (kind, list) in [&mut results.collectives, &mut results.enqueues].into_iter().enumerate() {
         for (index, Timed { message, contender, setting, .. }) in ranks[0][kind].iter().enumerate() {
             let parts = || ranks.iter().map(|rank| &rank[kind][index]);
             ensure!(parts().all(|part| part.right), "{contender:?} with {setting} gave a wrong result for {message:?}");
             let micros = timing::summarise(&parts().map(|part| part.samples.clone()).collect::<Vec<_>>());
-            list.push(AllReduceCall { message: *message, contender: *contender, setting: setting.clone(), micros });
+            list.push(CollectiveCall { message: *message, contender: *contender, setting: setting.clone(), micros });
         }
     }
     Ok(())
@@ -97,46 +112,52 @@ fn plain_buffers(comm: &Communicator) -> symfuse::Result<[CudaSlice<u8>; 2]> {
     comm.host_barrier().map(|()| buffers)
 }
 
-fn sizes(largest: usize) -> impl Iterator<Item = usize> {
-    std::iter::successors(Some(SMALLEST), |bytes| Some(4 * bytes)).take_while(move |&bytes| bytes <= largest)
-}
-
 impl Rank<'_> {
-    fn nccl(
-        &mut self,
-        nccl: &NcclAllReduce,
-        addresses: [u64; 2],
-        setting: &str,
-        largest: usize,
-    ) -> symfuse::Result<()> {
-        for bytes in sizes(largest) {
+    fn messages(&self, op: Op, largest: usize) -> impl Iterator<Item = Message> + use<> {
+        let (ranks, element) = (self.comm.size(), self.element);
+        let sizes = std::iter::successors(Some(SMALLEST), |bytes| Some(4 * bytes));
+        sizes.take_while(move |&bytes| bytes <= largest).map(move |bytes| Message { op, ranks, element, bytes })
+    }
+
+    /// With no setting, the addresses are plain buffers.
+    fn nccl(&mut self, nccl: &Nccl, op: Op, addresses: [u64; 2], setting: Option<&Setting>) -> symfuse::Result<()> {
+        let contender = if setting.is_some() { Contender::Nccl } else { Contender::NcclPlain };
+        for message in self.messages(op, setting.map_or(LARGEST, Setting::largest)) {
             // SAFETY: the buffers hold the largest message, and all ranks go through the same sizes.
-            let call = unsafe { nccl.sum(self.comm, self.element, addresses, bytes / self.element.bytes()) };
-            self.time(Contender::NcclAllReduce, setting.to_owned(), bytes, addresses, call)?;
+            let call = unsafe { nccl.call(self.comm, message, addresses) };
+            let name = setting.map_or_else(|| "plain buffers".to_owned(), Setting::to_string);
+            match self.time(contender, name, message, addresses, call) {
+                // NCCL refuses a size that the named kernel cannot take.
+                Err(symfuse::Error::Unsupported(_)) if setting.is_some_and(Setting::names_a_kernel) => break,
+                timed => timed?,
+            }
         }
         Ok(())
     }
 
-    fn symfuse<T: symfuse::Element>(
+    fn symfuse<T: Scalar>(
         &mut self,
+        (contender, on): (Contender, &Collectives),
+        op: Op,
+        largest: usize,
         [send, recv]: &mut [SymBuffer<T>; 2],
-        addresses: [u64; 2],
     ) -> symfuse::Result<()> {
-        for algorithm in [Algorithm::Lsa, Algorithm::OneShot, Algorithm::TwoShot, Algorithm::Pull] {
-            let mut all_reduce = AllReduce::new(self.comm, &AllReduceOptions::new().algorithm(algorithm))?;
-            let (contender, largest) = if algorithm == Algorithm::Lsa {
-                (Contender::Symfuse, LARGEST)
-            } else {
-                (Contender::SymfuseForced, 4 << 20)
+        let operation = Operation { kind: op.kind(), combine: Combine::Op(ReduceOp::Sum), root: ROOT };
+        let place = [self.comm.rank(), self.comm.size()];
+        for message in self.messages(op, largest) {
+            let plan = match op.kind() {
+                Kind::Collective(collective) => on.plan(collective, message.count() * size_of::<T>()),
+                Kind::SendRecv => None,
             };
-            for bytes in sizes(largest) {
-                let count = bytes / size_of::<T>();
-                let plan = all_reduce.plan(count).expect("a kernel of symfuse");
-                let setting = format!("{:?} on {} blocks of {} threads", plan.algorithm, plan.blocks, plan.threads);
-                self.time(contender, setting, bytes, addresses, || {
-                    all_reduce.run(send.slice(..count)?, recv.slice_mut(..count)?)
-                })?;
-            }
+            let setting =
+                plan.map(|plan| format!("{:?} on {} blocks of {} threads", plan.algorithm, plan.blocks, plan.threads));
+            let [sent, received] = message.lengths();
+            self.time(contender, setting.unwrap_or_default(), message, [send.address(), recv.address()], || {
+                let (send, recv) = (send.slice(..sent)?, recv.slice_mut(..received)?);
+                let (send, recv) =
+                    if contender == Contender::SymfuseStaged { (send.staged(), recv.staged()) } else { (send, recv) };
+                operation.call(on, place, Some(send.into()), recv.into())
+            })?;
         }
         Ok(())
     }
@@ -153,8 +174,8 @@ impl Rank<'_> {
         let dev_comm = comm.device_communicator(Requirements::new(budget).nccl_headers(HEADERS))?;
         let nccl_comm = dev_comm.nccl_bytes().expect("a GPU rank");
         let [send, recv] = windows.each_ref().map(|window| rivals::sym_ptr(window, 0));
-        for bytes in sizes(LARGEST) {
-            let per_rank = bytes / comm.size() as usize;
+        for message in self.messages(Op::AllReduce, LARGEST) {
+            let per_rank = message.bytes / comm.size() as usize;
             let mut grids =
                 [32 << 10, 8 << 10, 2 << 10].map(|per_block| (per_rank / per_block).clamp(1, budget as usize)).to_vec();
             grids.dedup();
@@ -170,7 +191,7 @@ impl Rank<'_> {
                 self.time(
                     Contender::NcclBlocks,
                     format!("{blocks} blocks of {threads} threads, early start {starts_early}"),
-                    bytes,
+                    message,
                     addresses,
                     call,
                 )?;
@@ -184,26 +205,26 @@ impl Rank<'_> {
         &mut self,
         contender: Contender,
         setting: String,
-        bytes: usize,
+        message: Message,
         [send, recv]: [u64; 2],
         mut call: impl FnMut() -> symfuse::Result<()>,
     ) -> symfuse::Result<()> {
         let Self { comm, patterns, element, .. } = *self;
-        let (count, message) = (bytes / element.bytes(), Message { ranks: comm.size(), element, bytes });
-        let output = Sums { address: recv, count, of: 0..comm.size() };
+        let (bytes, outputs) = (message.bytes, message.outputs(comm.rank(), recv));
         // SAFETY: the buffers are this rank's and outlive the graph. The host barriers keep the
-        // patterns' kernels, which fill the GPU, apart from the all-reduces.
+        // patterns' kernels, which fill the GPU, apart from the collectives.
         let (samples, right) = unsafe {
-            patterns.write(element, &Sums { address: send, count, of: comm.rank()..comm.rank() + 1 })?;
+            patterns.write(element, &message.input(comm.rank(), send))?;
             comm.host_barrier()?;
             // NCCL connects its ranks in a first call, which it cannot do during a capture.
             call()?;
             comm.host_barrier()?;
-            patterns.poison(element, &output)?;
-            let samples = timing::in_graph(comm, (LARGEST / bytes).clamp(4, 200) as u32, &mut call)?;
-            (samples, patterns.are_right(element, &output)?)
+            outputs.iter().try_for_each(|output| patterns.poison(element, output))?;
+            let samples = timing::in_graph(comm, (LARGEST / bytes).clamp(4, 100) as u32, &mut call)?;
+            (samples, outputs.iter().try_fold(true, |_, output| patterns.are_right(element, output))?)
         };
-        if bytes == SMALLEST && matches!(contender, Contender::Symfuse | Contender::NcclAllReduce) {
+        let is_a_library_call = matches!(contender, Contender::Symfuse | Contender::Nccl | Contender::NcclPlain);
+        if (message.op, bytes) == (Op::AllReduce, SMALLEST) && is_a_library_call {
             let samples = timing::on_host(comm, call)?;
             self.enqueues.push(Timed { message, contender, setting: setting.clone(), samples, right });
         }
@@ -219,7 +240,7 @@ fn ceiling(world: &World, patterns: &[Patterns]) -> Result<Ceiling> {
             (buffers.each_ref().map(|buffer| address_of(comm, buffer)), comm.stream().expect("a GPU rank"));
         // SAFETY: the buffers are this rank's, and they and the function outlive the graphs.
         unsafe {
-            patterns.write(Element::F32, &Sums { address: from, count: LARGEST / 4, of: 0..1 })?;
+            patterns.write(Element::F32, &Sums { address: from, first: 0, count: LARGEST / 4, of: 0..1 })?;
             let copy = || {
                 if comm.rank() == 0 { result::memcpy_dtod_async(to, from, LARGEST, stream.cu_stream()) } else { Ok(()) }
             };

@@ -1,0 +1,201 @@
+//! One call of a collective: its shape, its checks, and where its buffers are.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaStream, SyncOnDrop};
+
+use super::operand::{Buffer, Place};
+use super::operator::Reduction;
+use crate::error::require;
+use crate::rank::Rank;
+use crate::{Error, Result};
+
+/// A kind of collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each is a method of `Collectives`")]
+pub enum Collective {
+    AllReduce,
+    Broadcast,
+    Reduce,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    Gather,
+    Scatter,
+}
+
+impl Collective {
+    /// How many blocks its `send` and its `recv` have.
+    pub(super) fn blocks(self, ranks: u32) -> [u32; 2] {
+        match self {
+            Self::AllReduce | Self::Broadcast | Self::Reduce => [1, 1],
+            Self::AllGather | Self::Gather => [1, ranks],
+            Self::ReduceScatter | Self::Scatter => [ranks, 1],
+            Self::AllToAll => [ranks, ranks],
+        }
+    }
+
+    /// Whether only the root uses its `send`, and its `recv`.
+    pub(super) fn root_only(self) -> [bool; 2] {
+        [matches!(self, Self::Broadcast | Self::Scatter), matches!(self, Self::Reduce | Self::Gather)]
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Collective(Collective),
+    Send,
+    Recv,
+}
+
+pub(super) enum Buffers<'a> {
+    Apart([Option<Buffer<'a>>; 2]),
+    /// The larger side, of which the smaller one is this rank's block.
+    InPlace(Buffer<'a>),
+}
+
+pub(super) struct Call<'a> {
+    pub kind: Kind,
+    pub buffers: Buffers<'a>,
+    pub item_bytes: usize,
+    pub reduction: Option<Reduction>,
+    /// The root, or the peer.
+    pub root: u32,
+    pub stream: Option<&'a CudaStream>,
+}
+
+/// A checked call, as the engines see it.
+#[derive(Clone, Copy)]
+pub(super) struct Transfer {
+    /// `None` where this rank has no use for it.
+    pub send: Option<Place>,
+    pub recv: Option<Place>,
+    /// The bytes in a block.
+    pub bytes: u64,
+    pub reduction: Option<Reduction>,
+    pub root: u32,
+    /// Whether all ranks have named the one buffer that is the root's `send` and `recv`.
+    pub in_place: bool,
+}
+
+const NAMES: [&str; 2] = ["`send`", "`recv`"];
+
+impl<'a> Call<'a> {
+    fn blocks(&self, ranks: u32) -> [usize; 2] {
+        match self.kind {
+            Kind::Collective(collective) => collective.blocks(ranks).map(|blocks| blocks as usize),
+            Kind::Send | Kind::Recv => [1, 1],
+        }
+    }
+
+    /// Whether this rank uses `send`, and `recv`.
+    fn uses(&self, rank: u32) -> [bool; 2] {
+        match self.kind {
+            Kind::Collective(collective) => collective.root_only().map(|root_only| !root_only || rank == self.root),
+            kind => [kind == Kind::Send, kind == Kind::Recv],
+        }
+    }
+
+    /// Checks all but the addresses, and returns the bytes in a block.
+    pub fn check(&mut self, rank: &Arc<Rank>) -> Result<u64> {
+        let (own, ranks, root) = (rank.properties.rank, rank.properties.size, self.root);
+        let role = if matches!(self.kind, Kind::Collective(_)) { "`root`" } else { "`peer`" };
+        require!(root < ranks, "{role} is {root} and there are {ranks} ranks, numbered from 0");
+        if let Some(stream) = self.stream {
+            rank.gpu("a CUDA stream")?.check_stream(stream)?;
+        }
+        let (blocks, uses) = (self.blocks(ranks), self.uses(own));
+        let items = |name: &str, buffer: &Buffer<'_>, blocks: usize| {
+            buffer.belongs_to(rank, name)?;
+            let len = buffer.len;
+            require!(
+                len.is_multiple_of(blocks),
+                "{name} has {len} elements; that must be a multiple of the {ranks} ranks"
+            );
+            Ok(len / blocks)
+        };
+        let items = match &mut self.buffers {
+            Buffers::InPlace(data) => items("`data`", data, blocks[0].max(blocks[1]))?,
+            Buffers::Apart(buffers) => {
+                for side in 0..2 {
+                    buffers[side].take_if(|_| !uses[side]);
+                    require!(
+                        buffers[side].is_some() == uses[side],
+                        "{} is `None` on rank {own}, which is the root and needs it",
+                        NAMES[side]
+                    );
+                }
+                if let [Some(send), Some(recv)] = buffers {
+                    let ([from, to], relation) = (
+                        [send.len, recv.len],
+                        match blocks[0].cmp(&blocks[1]) {
+                            std::cmp::Ordering::Equal => format_args!("they must match"),
+                            std::cmp::Ordering::Less => format_args!("`recv` must have as many for each rank"),
+                            std::cmp::Ordering::Greater => format_args!("`send` must have as many for each rank"),
+                        },
+                    );
+                    require!(
+                        from as u128 * blocks[1] as u128 == to as u128 * blocks[0] as u128,
+                        "`send` has {from} elements and `recv` has {to}, with {ranks} ranks; {relation}"
+                    );
+                }
+                (0..2).try_fold(0, |found, side| {
+                    buffers[side].as_ref().map_or(Ok(found), |buffer| items(NAMES[side], buffer, blocks[side]))
+                })?
+            }
+        };
+        Ok((items * self.item_bytes) as u64)
+    }
+
+    pub fn is_tracked(&self) -> bool {
+        match &self.buffers {
+            Buffers::InPlace(data) => data.is_tracked(),
+            Buffers::Apart(buffers) => buffers.iter().flatten().any(Buffer::is_tracked),
+        }
+    }
+
+    /// Finds the buffers of a checked call, and has `stream` wait for their other users until the guards are dropped.
+    pub fn acquire<'b>(
+        &'b mut self,
+        rank: &Rank,
+        bytes: u64,
+        stream: Option<&'b CudaStream>,
+    ) -> Result<(Transfer, [Option<SyncOnDrop<'b>>; 2])> {
+        let (own, ranks) = (rank.properties.rank, rank.properties.size);
+        let (blocks, uses, kind) = (self.blocks(ranks), self.uses(own), self.kind);
+        let (reduction, root, in_place) = (self.reduction, self.root, matches!(self.buffers, Buffers::InPlace(_)));
+        // In place, the side with one block starts this far into the other.
+        let offsets = [0, 1].map(|side| if blocks[side] < blocks[1 - side] { u64::from(own) * bytes } else { 0 });
+        let ([send, recv], guards) = match &mut self.buffers {
+            Buffers::InPlace(data) => {
+                let (place, guard) = data.acquire(stream);
+                ([0, 1].map(|side| Some(place.at(offsets[side])).filter(|_| uses[side])), [guard, None])
+            }
+            Buffers::Apart(buffers) => {
+                let [(send, first), (recv, second)] =
+                    buffers.each_mut().map(|buffer| buffer.as_mut().map(|buffer| buffer.acquire(stream)).unzip());
+                ([send, recv], [first.flatten(), second.flatten()])
+            }
+        };
+        if let Some((send, recv)) = send.zip(recv).filter(|_| !in_place) {
+            let lengths = blocks.map(|blocks| blocks as u64 * bytes);
+            let may_be_in_place = kind != Kind::Collective(Collective::AllToAll);
+            // Only unsafe code can make two buffers of one memory, as from a pointer into a window.
+            for [from, to] in [[send.address, recv.address], [send.local(), recv.address], [send.address, recv.local()]]
+            {
+                let overlaps = from < to + lengths[1] && to < from + lengths[0];
+                if overlaps
+                    && !(may_be_in_place
+                        && from + offsets[1] == to + offsets[0]
+                        && from.wrapping_sub(to) == send.address.wrapping_sub(recv.address))
+                {
+                    return Err(Error::InvalidArgument(format!(
+                        "`send` at {from:#x} and `recv` at {to:#x} overlap; keep them apart, or use the in-place call"
+                    )));
+                }
+            }
+        }
+        Ok((Transfer { send, recv, bytes, reduction, root, in_place }, guards))
+    }
+}

@@ -1,0 +1,95 @@
+//! Calls that are enqueued together.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::ptr;
+
+use super::call::Call;
+use super::{Calls, Collectives};
+use crate::world::on_threads;
+use crate::{Error, Result};
+
+/// Collects the calls that `record` makes, for any number of ranks, and enqueues them when it ends.
+///
+/// A rank's sends and receives then run side by side, after its collectives, and one thread can
+/// drive several ranks through calls that wait on the host. The buffers stay borrowed until the end.
+///
+/// ```
+/// # use symfuse_host::*;
+/// let world = World::cpu(3, &Options::new())?;
+/// let mut ranks = world.each(|comm| {
+///     let (mut send, recv) = (comm.alloc(1)?, comm.alloc::<u32>(1)?);
+///     send.write(&[comm.rank()])?;
+///     Ok((Collectives::new(comm, &CollectiveOptions::new())?, send, recv))
+/// })?;
+/// group(|group| {
+///     (0..).zip(&mut ranks).try_for_each(|(rank, (collectives, send, recv))| {
+///         group.of(collectives).send(&*send, (rank + 1) % 3)?;
+///         group.of(collectives).recv(recv, (rank + 2) % 3)
+///     })
+/// })?;
+/// assert_eq!(ranks[0].2.read()?, [2]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// ```compile_fail,E0502
+/// # use symfuse_host::*;
+/// fn read_too_soon(collectives: &Collectives, data: &mut SymBuffer<f32>) -> Result<()> {
+///     group(|group| {
+///         group.of(collectives).all_reduce_in_place(&mut *data, Sum)?;
+///         data.read().map(drop)
+///     })
+/// }
+/// ```
+///
+/// # Errors
+///
+/// The error of `record`, or of any call's [checks](Collectives#checks). Nothing is enqueued then.
+#[doc(alias = "ncclGroupStart", alias = "ncclGroupEnd")]
+pub fn group<'a>(record: impl FnOnce(&Group<'a>) -> Result<()>) -> Result<()> {
+    let group = Group { ranks: RefCell::default(), refused: RefCell::default() };
+    record(&group)?;
+    group.refused.into_inner().map_or(Ok(()), Err)?;
+    let mut ranks = group.ranks.into_inner();
+    // Loading waits for running kernels, so all of it comes before the first launch.
+    for (collectives, calls) in &mut ranks {
+        collectives.prepare(calls)?;
+    }
+    if ranks.len() > 1 && ranks.iter().any(|(collectives, calls)| collectives.waits_on_host(calls)) {
+        return on_threads(ranks, |(collectives, mut calls)| collectives.run(&mut calls)).map(drop);
+    }
+    ranks.into_iter().try_for_each(|(collectives, mut calls)| collectives.run(&mut calls))
+}
+
+/// Each checked call, with the bytes in its blocks.
+type Deferred<'a> = Vec<(Call<'a>, u64)>;
+
+/// The calls so far of a [`group`].
+pub struct Group<'a> {
+    ranks: RefCell<Vec<(&'a Collectives, Deferred<'a>)>>,
+    /// Peers would wait for a call that is left out, so a refusal counts even if `record` ignores it.
+    refused: RefCell<Option<Error>>,
+}
+
+impl<'a> Group<'a> {
+    /// One rank's operations, as part of this group.
+    pub fn of<'g>(&'g self, collectives: &'a Collectives) -> Calls<'g, 'a> {
+        Calls { collectives, stream: None, group: Some(self) }
+    }
+
+    pub(super) fn defer(&self, collectives: &'a Collectives, call: Call<'a>, bytes: Result<u64>) -> Result<()> {
+        let bytes = bytes.inspect_err(|error| _ = self.refused.borrow_mut().get_or_insert(error.clone()))?;
+        let mut ranks = self.ranks.borrow_mut();
+        match ranks.iter_mut().find(|(known, _)| ptr::eq(*known, collectives)) {
+            Some((_, calls)) => calls.push((call, bytes)),
+            None => ranks.push((collectives, vec![(call, bytes)])),
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Group<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,84 @@
+//! The ready-made kernels of one rank, each loaded when it is first needed.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use symfuse_kernels::Kernel;
+use symfuse_kernels::entries::{self, Parts, Pull, Push};
+
+use super::operator::Reduction;
+use crate::rank::Rank;
+use crate::rendezvous::lock;
+use crate::{Args, Error, Function, READY_MADE_PTX, Result};
+
+/// What an entry's name is made of.
+type Name = (&'static str, &'static str, &'static str);
+
+/// The entries that have one list of parameters.
+struct Family<A: 'static> {
+    entries: &'static [&'static [Kernel<A>]],
+    loaded: Mutex<HashMap<Name, Arc<Function<A>>>>,
+}
+
+pub(super) struct Kernels {
+    rank: Arc<Rank>,
+    /// The caller's block size, which may be above the entries' own bound.
+    threads: Option<u32>,
+    pulls: Family<(Pull,)>,
+    pushes: Family<(Push,)>,
+    parts: Family<(Parts, u64)>,
+}
+
+impl Kernels {
+    pub fn new(rank: Arc<Rank>, threads: Option<u32>) -> Self {
+        fn family<A>(entries: &'static [&'static [Kernel<A>]]) -> Family<A> {
+            Family { entries, loaded: Mutex::default() }
+        }
+        Self {
+            rank,
+            threads,
+            pulls: family(entries::PULLS),
+            pushes: family(entries::PUSHES),
+            parts: family(entries::PARTS),
+        }
+    }
+
+    pub fn pull(&self, reduction: Reduction, multimem: bool) -> Result<Arc<Function<(Pull,)>>> {
+        self.get(&self.pulls, (if multimem { "multimem" } else { "pull" }, reduction.op.name(), reduction.element))
+    }
+
+    /// With no reduction, the exchange.
+    pub fn push(&self, reduction: Option<Reduction>) -> Result<Arc<Function<(Push,)>>> {
+        self.get(&self.pushes, reduction.map_or(("push", "copy", "u8"), |by| ("push", by.op.name(), by.element)))
+    }
+
+    pub fn copy(&self) -> Result<Arc<Function<(Parts, u64)>>> {
+        self.get(&self.parts, ("parts", "copy", "u8"))
+    }
+
+    pub fn scale(&self, element: &'static str) -> Result<Arc<Function<(Parts, u64)>>> {
+        self.get(&self.parts, ("parts", "scale", element))
+    }
+
+    pub fn divide(&self, element: &'static str) -> Result<Arc<Function<(Parts, u64)>>> {
+        self.get(&self.parts, ("parts", "divide", element))
+    }
+
+    fn get<A: Args>(&self, family: &Family<A>, name: Name) -> Result<Arc<Function<A>>> {
+        let mut loaded = lock(&family.loaded);
+        if let Some(function) = loaded.get(&name) {
+            return Ok(function.clone());
+        }
+        let (kind, op, element) = name;
+        // Wrapping sums and products have the same bits whatever the sign, so they share kernels.
+        let shared = if matches!(op, "sum" | "product" | "scale") { &element.replace('i', "u") } else { element };
+        // Only the switch lacks any.
+        let kernel = entries::find(family.entries, &format!("symfuse_{kind}_{op}_{shared}")).ok_or_else(|| {
+            let lack = if op == "sum" { &format!("cannot add {element}") } else { "only sums" };
+            Error::Unsupported(format!("the switch {lack}; use the LSA algorithm"))
+        })?;
+        let bound = self.threads.filter(|&threads| Some(threads) > kernel.max_threads());
+        let function = Function::load_between_collectives(&self.rank, kernel, READY_MADE_PTX, bound)?;
+        Ok(loaded.entry(name).or_insert(Arc::new(function)).clone())
+    }
+}

@@ -1,0 +1,175 @@
+//! The checked collectives.
+
+mod call;
+mod group;
+mod hierarchy;
+mod kernels;
+mod lsa;
+mod methods;
+mod moves;
+mod nccl;
+mod network;
+mod operand;
+mod operator;
+mod options;
+mod relay;
+mod staging;
+mod stand_in;
+mod tuning;
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+pub use call::Collective;
+use call::{Call, Kind, Transfer};
+use cudarc::driver::CudaStream;
+pub use group::{Group, group};
+use lsa::Lsa;
+pub use methods::Calls;
+use network::Scope;
+pub use operand::{Input, Output};
+pub use operator::{Average, Operator, PreMulSum, ReduceOp};
+pub use options::{Algorithm, CollectiveOptions};
+use staging::Pipeline;
+pub use tuning::Plan;
+
+use crate::rank::Rank;
+use crate::rendezvous::lock;
+use crate::{Communicator, Grid, Result};
+
+const CALL: &str = "Collectives::new";
+
+/// The collectives of one rank.
+///
+/// All ranks make the same calls in the same order, with the same types, lengths, operators and
+/// roots. Where one passes a symmetric buffer, all pass the same part of the same buffer. A buffer
+/// of `n` blocks is cut into `n` equal parts, one for each rank.
+///
+/// Calls only enqueue, and can be [captured](Communicator::capture). The first one of each kind
+/// and type loads its kernels.
+///
+/// # Checks
+///
+/// Nothing is launched if the lengths do not fit, the root is no rank, a buffer or the stream is
+/// another rank's or GPU's, two buffers overlap, or an earlier kernel has failed.
+pub struct Collectives {
+    /// `None` for [`Algorithm::Nccl`].
+    lsa: Option<Box<Lsa>>,
+    algorithm: Algorithm,
+    rank: Arc<Rank>,
+    /// One call's launches share the staging memory, so another thread's must not come between them.
+    turn: Mutex<()>,
+}
+
+impl Collectives {
+    /// Creates the barriers, the mailboxes and the staging memory. A [set-up call](crate#set-up-calls).
+    ///
+    /// # Errors
+    ///
+    /// If the communicator cannot run the algorithm, or the ranks' options differ.
+    pub fn new(comm: &Communicator, options: &CollectiveOptions) -> Result<Self> {
+        let (rank, properties) = (&comm.rank, comm.properties());
+        let grid = Grid::new(options.blocks.unwrap_or(1), options.threads.unwrap_or(1));
+        rank.begin_set_up(CALL, "the number of blocks", grid.totals().map(|_| options.blocks.unwrap_or(0).into()))?;
+        rank.agree(CALL, "the number of threads per block", Ok(options.threads.unwrap_or(0).into()))?;
+        rank.agree(CALL, "`staging_bytes`", Ok(options.staging_bytes as u64))?;
+        // With one rank in each node, a hierarchy is NCCL's call alone.
+        let is_one_rail = properties.lsa_size == 1 && properties.size > 1 && options.algorithm == Algorithm::Lsa;
+        let is_left_to_nccl = is_one_rail || options.or_nccl && !properties.device_api;
+        let algorithm = if is_left_to_nccl { Algorithm::Nccl } else { options.algorithm };
+        rank.agree(CALL, "the algorithm's code", Ok(algorithm as u64))?;
+        let lsa = (algorithm != Algorithm::Nccl).then(|| Lsa::new(comm, options).map(Box::new)).transpose();
+        Ok(Self { lsa: rank.all_succeed(CALL, lsa)?, algorithm, rank: rank.clone(), turn: Mutex::default() })
+    }
+
+    /// The algorithm that was asked for, or [`Algorithm::Nccl`] if [`or_nccl`](CollectiveOptions::or_nccl) took effect
+    /// or each node has one rank.
+    pub fn algorithm(&self) -> Algorithm {
+        self.algorithm
+    }
+
+    /// What a call with blocks of `bytes` launches. `None` if NCCL does all of it.
+    pub fn plan(&self, collective: Collective, bytes: usize) -> Option<Plan> {
+        self.lsa_for(collective).map(|lsa| lsa.plan(collective, bytes as u64))
+    }
+
+    /// The GPU memory that it holds on this rank. By default that is less than 64 MiB.
+    pub fn scratch_bytes(&self) -> usize {
+        self.lsa.as_ref().map_or(0, |lsa| lsa.scratch_bytes())
+    }
+
+    fn lsa_for(&self, collective: Collective) -> Option<&Lsa> {
+        self.lsa.as_deref().filter(|lsa| lsa.runs(collective))
+    }
+
+    fn uses_nccl(&self, kind: Kind) -> bool {
+        !matches!(kind, Kind::Collective(_)) || self.lsa.as_ref().is_none_or(|lsa| lsa.nodes() > 1)
+    }
+
+    fn waits_on_host(&self, calls: &[(Call<'_>, u64)]) -> bool {
+        self.rank.as_gpu().is_some() && calls.iter().any(|(call, _)| self.uses_nccl(call.kind))
+    }
+
+    /// Does all that can refuse the calls, and orders and launches nothing.
+    fn prepare(&self, calls: &mut [(Call<'_>, u64)]) -> Result<()> {
+        let _context = self.rank.as_gpu().map(|gpu| gpu.enter()).transpose()?;
+        calls.iter_mut().try_for_each(|(call, bytes)| {
+            let (kind, idle) = (call.kind, self.rank.as_gpu().map(|gpu| gpu.idle_stream()));
+            self.admit(kind, &call.acquire(&self.rank, *bytes, idle)?.0)
+        })
+    }
+
+    fn admit(&self, kind: Kind, transfer: &Transfer) -> Result<()> {
+        self.rank.check_health()?;
+        transfer.reduction.filter(|_| self.uses_nccl(kind)).map(nccl::codes).transpose()?;
+        let Kind::Collective(collective) = kind else { return Ok(()) };
+        self.lsa_for(collective).map_or(Ok(()), |lsa| lsa.prepare(collective, transfer))
+    }
+
+    /// Enqueues checked calls: the collectives in their order, and then the sends and receives together.
+    fn run(&self, calls: &mut [(Call<'_>, u64)]) -> Result<()> {
+        let (_turn, gpu) = (lock(&self.turn), self.rank.as_gpu());
+        let _context = gpu.map(|gpu| gpu.enter()).transpose()?;
+        let own_stream = gpu.map(|gpu| gpu.stream());
+        let (mut messages, mut in_use) = (Vec::new(), Vec::new());
+        for (call, bytes) in calls {
+            let (kind, other_stream) = (call.kind, call.stream);
+            let stream = other_stream.or(own_stream.as_deref());
+            // cudarc's events cannot be waited for in a capture, so there the caller orders the buffers.
+            let tracking =
+                gpu.zip(stream).map(|(gpu, stream)| gpu.tracking_stream(stream, call.is_tracked())).transpose()?;
+            let (transfer, guards) = call.acquire(&self.rank, *bytes, tracking)?;
+            self.admit(kind, &transfer)?;
+            let Kind::Collective(collective) = kind else {
+                messages.push((kind, transfer, other_stream));
+                in_use.push(guards);
+                continue;
+            };
+            // SAFETY: the call is checked, and a buffer's memory is released only after its stream's work.
+            self.in_order(other_stream, || unsafe {
+                match self.lsa_for(collective) {
+                    Some(lsa) => Pipeline::new(lsa, collective, &transfer, other_stream).run(),
+                    None => network::collective(&self.rank, Scope::World, collective, &transfer, other_stream),
+                }
+            })?;
+            gpu.inspect(|gpu| gpu.count_collective());
+        }
+        // SAFETY: as above.
+        if messages.is_empty() { Ok(()) } else { unsafe { network::exchange(&self.rank, &messages) } }
+    }
+
+    fn in_order(&self, stream: Option<&CudaStream>, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Some(gpu) = self.rank.as_gpu() else { return enqueue() };
+        gpu.order_before(stream)?;
+        enqueue().and(gpu.order_after(stream))
+    }
+}
+
+impl fmt::Debug for Collectives {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Collectives")
+            .field("rank", &self.rank.properties.rank)
+            .field("algorithm", &self.algorithm)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,212 @@
+//! The buffers that a collective takes.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+use symfuse_kernels::SymPtr;
+
+use crate::error::require;
+use crate::rank::Rank;
+use crate::{Plain, Result, SymBuffer, SymView, SymViewMut};
+
+/// A buffer to read: a [`SymBuffer`] or a view of one, or a cudarc slice or view.
+pub struct Input<'a, T>(pub(super) Buffer<'a>, PhantomData<&'a [T]>);
+
+/// A buffer to write: a [`SymBuffer`] or a view of one, or a cudarc slice or view.
+///
+/// Host memory, another element type than the input's, and the input itself do not compile:
+///
+/// ```compile_fail,E0277
+/// # use symfuse_host::*;
+/// # fn refused(collectives: &Collectives, floats: &SymBuffer<f32>) -> Result<()> {
+/// collectives.all_gather(floats, &mut vec![0f32; 8])
+/// # }
+/// ```
+///
+/// ```compile_fail,E0277
+/// # use symfuse_host::*;
+/// # fn refused(collectives: &Collectives, floats: &SymBuffer<f32>, integers: &mut SymBuffer<i32>) -> Result<()> {
+/// collectives.all_gather(floats, integers)
+/// # }
+/// ```
+///
+/// ```compile_fail,E0502
+/// # use symfuse_host::*;
+/// # fn refused(collectives: &Collectives, data: &mut SymBuffer<f32>) -> Result<()> {
+/// collectives.all_to_all(&*data, &mut *data)
+/// # }
+/// ```
+pub struct Output<'a, T>(pub(super) Buffer<'a>, PhantomData<&'a mut [T]>);
+
+/// A buffer, whatever its type.
+pub(super) struct Buffer<'a> {
+    pub len: usize,
+    window: Option<InWindow<'a>>,
+    /// cudarc's record of the streams that use the memory. A symmetric buffer has one once it has lent a cudarc view.
+    tracker: Option<Tracker<'a>>,
+}
+
+struct InWindow<'a> {
+    rank: &'a Arc<Rank>,
+    address: u64,
+    place: SymPtr<u8>,
+    is_staged: bool,
+}
+
+enum Tracker<'a> {
+    Read(&'a (dyn Readable + Sync)),
+    Write(&'a mut (dyn Writable + Send)),
+}
+
+trait Readable {
+    fn stream(&self) -> &CudaStream;
+    fn acquire<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>);
+}
+
+trait Writable: Readable {
+    fn acquire_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>);
+}
+
+/// Where a buffer is, for the length of one call.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub address: u64,
+    /// The same memory through its window, if peers may use it there.
+    pub shared: Option<SymPtr<u8>>,
+}
+
+impl<'a> Buffer<'a> {
+    fn in_window<T: Plain>(view: SymView<'a, T>, tracker: Option<Tracker<'a>>) -> Self {
+        let (rank, address, place) = (view.rank(), view.address(), view.sym_ptr());
+        let place = place.window().at_byte(place.byte_offset());
+        Self { len: view.len(), window: Some(InWindow { rank, address, place, is_staged: view.is_staged() }), tracker }
+    }
+
+    pub fn belongs_to(&self, rank: &Arc<Rank>, name: &str) -> Result<()> {
+        if let Some(window) = &self.window {
+            require!(
+                Arc::ptr_eq(window.rank, rank),
+                "{name} belongs to another rank or communicator; pass this rank's own"
+            );
+        } else if let Some(tracker) = &self.tracker {
+            let context = match tracker {
+                Tracker::Read(memory) => memory.stream().context(),
+                Tracker::Write(memory) => memory.stream().context(),
+            };
+            let own = rank.gpu("a cudarc buffer")?.context();
+            require!(
+                context.cu_ctx() == own.cu_ctx(),
+                "{name} is on GPU {} and this rank is on GPU {}; allocate it in that GPU's primary context",
+                context.ordinal(),
+                own.ordinal(),
+            );
+        }
+        Ok(())
+    }
+
+    /// Has `stream` wait for the buffer's other users. Dropping the guard has later ones wait for the stream.
+    pub fn acquire<'b>(&'b mut self, stream: Option<&'b CudaStream>) -> (Place, Option<SyncOnDrop<'b>>) {
+        let tracked = self.tracker.as_mut().zip(stream).map(|(tracker, stream)| match tracker {
+            Tracker::Read(memory) => memory.acquire(stream),
+            Tracker::Write(memory) => memory.acquire_mut(stream),
+        });
+        let (address, guard) = tracked.unzip();
+        let place = self.window.as_ref().map_or(Place { address: address.unwrap_or(0), shared: None }, |window| {
+            Place { address: window.address, shared: Some(window.place).filter(|_| !window.is_staged) }
+        });
+        (place, guard)
+    }
+
+    pub fn is_tracked(&self) -> bool {
+        self.tracker.is_some()
+    }
+}
+
+impl Place {
+    /// The place `bytes` further on.
+    pub fn at(self, bytes: u64) -> Self {
+        Self { address: self.address + bytes, shared: self.shared.map(|place| place.add(bytes)) }
+    }
+
+    /// The address for a kernel that also reaches the buffer through its window: one kernel uses one mapping.
+    pub fn local(self) -> u64 {
+        self.shared.map_or(self.address, |place| place.local() as u64)
+    }
+}
+
+macro_rules! cudarc_buffers {
+    ($($type:ty $(, $writable:ident)?;)*) => {$(
+        impl<T> Readable for $type {
+            fn stream(&self) -> &CudaStream {
+                DeviceSlice::stream(self)
+            }
+
+            fn acquire<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+                self.device_ptr(stream)
+            }
+        }
+
+        impl<'a, T: Plain> From<&'a $type> for Input<'a, T> {
+            fn from(memory: &'a $type) -> Self {
+                Self(Buffer { len: memory.len(), window: None, tracker: Some(Tracker::Read(memory)) }, PhantomData)
+            }
+        }
+
+        $(impl<T> Writable for $type {
+            fn acquire_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+                self.device_ptr_mut(stream)
+            }
+        }
+
+        impl<'a, T: Plain> From<&'a mut $type> for $writable<'a, T> {
+            fn from(memory: &'a mut $type) -> Self {
+                Self(Buffer { len: memory.len(), window: None, tracker: Some(Tracker::Write(memory)) }, PhantomData)
+            }
+        })?
+    )*};
+}
+
+cudarc_buffers! {
+    CudaSlice<T>, Output;
+    CudaViewMut<'_, T>, Output;
+    CudaView<'_, T>;
+}
+
+impl<'a, T: Plain> From<SymView<'a, T>> for Input<'a, T> {
+    fn from(view: SymView<'a, T>) -> Self {
+        Self(Buffer::in_window(view, view.cuda_slice().map(|slice| Tracker::Read(slice))), PhantomData)
+    }
+}
+
+impl<'a, T: Plain> From<&'a SymBuffer<T>> for Input<'a, T> {
+    fn from(buffer: &'a SymBuffer<T>) -> Self {
+        SymView::from(buffer).into()
+    }
+}
+
+impl<'a, T: Plain> From<SymViewMut<'a, T>> for Output<'a, T> {
+    fn from(view: SymViewMut<'a, T>) -> Self {
+        let (view, slice) = view.into_parts();
+        Self(Buffer::in_window(view, slice.map(|slice| Tracker::Write(slice))), PhantomData)
+    }
+}
+
+impl<'a, T: Plain> From<&'a mut SymBuffer<T>> for Output<'a, T> {
+    fn from(buffer: &'a mut SymBuffer<T>) -> Self {
+        SymViewMut::from(buffer).into()
+    }
+}
+
+impl<T> fmt::Debug for Input<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Input").field("len", &self.0.len).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for Output<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Output").field("len", &self.0.len).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,178 @@
+//! Peers reach only symmetric memory, so any other buffer that they need goes through the staging
+//! memory, a piece of each block at a time.
+//!
+//! It is a pipeline of three stages: while one piece is communicated, the one before is copied out
+//! and the one after is copied in. So each direction has two slots, which the pieces use in turn.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use super::call::{Collective, Transfer};
+use super::lsa::Lsa;
+use super::moves::{Moves, Side};
+use super::operand::Place;
+use crate::error::require;
+use crate::{Backend, Communicator, Result, SymBuffer, SymView};
+
+/// Staged blocks start at multiples of this.
+const ALIGNMENT: u64 = 512;
+const SLOTS: u64 = 4;
+
+pub(super) struct Staging {
+    memory: SymBuffer<u8>,
+    /// Where the copies run beside the communication. Ranks that share a GPU have none: there the
+    /// two need the same memory bandwidth, and more streams could block each other's queues.
+    copy_stream: Option<Arc<CudaStream>>,
+}
+
+impl Staging {
+    pub fn new(comm: &Communicator, bytes: usize) -> Result<Self> {
+        let (ranks, least) = (comm.size(), (SLOTS * ALIGNMENT) as usize * comm.size() as usize);
+        require!(bytes >= least, "`staging_bytes` is {bytes}; {ranks} ranks need at least {least}");
+        let memory = comm.alloc(bytes)?;
+        let has_own_gpu = matches!(comm.properties().backend, Backend::Gpu { ranks_on_device: 1, .. });
+        let copy_stream = comm.stream().filter(|_| has_own_gpu).map(|own| own.context().new_stream()).transpose()?;
+        Ok(Self { memory, copy_stream })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.memory.len()
+    }
+
+    /// The most bytes of each of `blocks` blocks that a slot holds.
+    pub fn piece(&self, blocks: u32) -> u64 {
+        self.bytes() as u64 / SLOTS / u64::from(blocks) / ALIGNMENT * ALIGNMENT
+    }
+
+    /// The slots for what is sent and for what is received, in this piece's turn.
+    pub fn slots(&self, piece: u64) -> [Place; 2] {
+        let view = SymView::from(&self.memory);
+        let start = Place { address: view.address(), shared: Some(view.sym_ptr()) };
+        [0, 2].map(|first| start.at((first + piece % 2) * self.piece(1)))
+    }
+}
+
+/// A call, cut into pieces.
+pub(super) struct Pipeline<'a> {
+    moves: Moves<'a>,
+    collective: Collective,
+    transfer: &'a Transfer,
+    /// Whether `send` and `recv` are staged, and how many blocks they have.
+    is_staged: [bool; 2],
+    blocks: [u32; 2],
+    piece: u64,
+}
+
+impl<'a> Pipeline<'a> {
+    pub fn new(lsa: &'a Lsa, collective: Collective, transfer: &'a Transfer, stream: Option<&'a CudaStream>) -> Self {
+        let &Transfer { send, recv, bytes, reduction, root, in_place } = transfer;
+        let (plan, blocks) = (lsa.plan(collective, bytes), collective.blocks(lsa.rank.properties.size));
+        let is_plain = |place: Option<Place>| place.is_none_or(|place| place.shared.is_none());
+        let [shares_send, shares_recv] = if plan.pushes() { [false; 2] } else { shared_sides(collective) };
+        let is_scaled = reduction.is_some_and(|by| by.scalar.is_some());
+        let is_staged = [is_scaled || shares_send && is_plain(send), shares_recv && is_plain(recv)];
+
+        let piece = if is_staged != [false; 2] || plan.pushes() && collective.root_only() != [false; 2] {
+            // In a push every rank sends and receives, so slots stand in for the buffers that only the root has.
+            lsa.staging.piece(blocks[0].max(blocks[1]))
+        } else if lsa.nodes() > 1 && collective != Collective::AllReduce {
+            lsa.staging.piece(lsa.nodes())
+        } else {
+            bytes.max(1)
+        };
+        let in_place = in_place && !is_plain(send.or(recv));
+        Self {
+            moves: Moves { lsa, plan, stream, reduction, root, in_place },
+            collective,
+            transfer,
+            is_staged,
+            blocks,
+            piece,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The transfer's buffers are this rank's, have its lengths, and live until the stream has done the work.
+    pub unsafe fn run(&self) -> Result<()> {
+        let Some(last) = self.transfer.bytes.div_ceil(self.piece).checked_sub(1) else { return Ok(()) };
+        let Moves { lsa, stream, .. } = self.moves;
+        let copy_stream = lsa.staging.copy_stream.as_deref().filter(|_| last > 0 && self.is_staged != [false; 2]);
+        let own_stream = copy_stream.and(lsa.rank.as_gpu()).map(|gpu| gpu.stream());
+        let streams = copy_stream.zip(stream.or(own_stream.as_deref()));
+        let beside = Moves { stream: copy_stream.or(stream), ..self.moves };
+        // SAFETY: the pieces are in the buffers and the slots. Peers use a slot only between the
+        // barriers of its piece, when this rank's copies are in the other slots.
+        unsafe {
+            self.copy_in(&self.moves, 0)?;
+            for piece in 0..=last {
+                streams.map_or(Ok(()), |(copies, main)| copies.join(main))?;
+                self.communicate(piece)?;
+                if piece > 0 {
+                    self.copy_out(&beside, piece - 1)?;
+                }
+                if piece < last {
+                    self.copy_in(&beside, piece + 1)?;
+                }
+                streams.map_or(Ok(()), |(copies, main)| main.join(copies))?;
+            }
+            self.copy_out(&self.moves, last)
+        }
+    }
+
+    unsafe fn copy_in(&self, moves: &Moves<'_>, piece: u64) -> Result<()> {
+        let (Some(own), true) = (self.own(self.transfer.send, piece), self.is_staged[0]) else { return Ok(()) };
+        let scalar = self.transfer.reduction.and_then(|by| by.scalar);
+        // SAFETY: see `run`.
+        unsafe { moves.on_this_rank(own, self.slots(piece)[0], self.blocks[0], self.length(piece), scalar) }
+    }
+
+    unsafe fn copy_out(&self, moves: &Moves<'_>, piece: u64) -> Result<()> {
+        let (Some(own), true) = (self.own(self.transfer.recv, piece), self.is_staged[1]) else { return Ok(()) };
+        // SAFETY: see `run`.
+        unsafe { moves.on_this_rank(self.slots(piece)[1], own, self.blocks[1], self.length(piece), None) }
+    }
+
+    unsafe fn communicate(&self, piece: u64) -> Result<()> {
+        let Self { ref moves, collective, transfer, is_staged, .. } = *self;
+        let (slots, length) = (self.slots(piece), self.length(piece));
+        // In place, the other ranks' `send` tells them where the root's `recv` is.
+        let helps_the_root = collective == Collective::Reduce && moves.in_place && !moves.plan.pushes();
+        let places = [transfer.send, if helps_the_root { transfer.send } else { transfer.recv }];
+        let [from, to] =
+            [0, 1].map(|side| self.own(places[side], piece).filter(|_| !is_staged[side]).unwrap_or(slots[side]));
+        // SAFETY: see `run`.
+        unsafe {
+            if moves.lsa.nodes() > 1 {
+                moves.across_nodes(collective, from, to, slots.map(|slot| slot.place), length)
+            } else if moves.plan.pushes() {
+                moves.push(collective, from, to, slots[1].place, length)
+            } else {
+                moves.pull(collective, from, to, length)
+            }
+        }
+    }
+
+    fn own(&self, place: Option<Place>, piece: u64) -> Option<Side> {
+        let (step, in_place) = (self.transfer.bytes, self.transfer.in_place);
+        place.map(|place| Side { place: place.at(piece * self.piece), step, drift: if in_place { step } else { 0 } })
+    }
+
+    fn slots(&self, piece: u64) -> [Side; 2] {
+        self.moves.lsa.staging.slots(piece).map(|place| Side { place, step: self.piece, drift: 0 })
+    }
+
+    fn length(&self, piece: u64) -> u64 {
+        self.piece.min(self.transfer.bytes - piece * self.piece)
+    }
+}
+
+/// Whether peers load from `send`, and store to `recv`, in a pull.
+fn shared_sides(collective: Collective) -> [bool; 2] {
+    match collective {
+        Collective::AllReduce => [true, true],
+        Collective::Reduce | Collective::ReduceScatter | Collective::Gather => [true, false],
+        Collective::Broadcast | Collective::AllGather | Collective::AllToAll | Collective::Scatter => [false, true],
+    }
+}

@@ -1,0 +1,106 @@
+//! Communicators that span nodes, which here are runs of ranks on one machine.
+
+use std::time::Duration;
+
+use symfuse::{Algorithm, Collective, CollectiveOptions, Collectives, Options, ReduceOp, Sum, World, group};
+
+use crate::checker::{COLLECTIVES, Checker, kinds, set_up, small};
+use crate::harness::{BOTH, CPU, Outcome, Suite, Target, assert_error, tests};
+use crate::operation::{Combine, Kind, Operation};
+use crate::reference::Scalar;
+
+pub fn register(suite: &mut Suite) {
+    tests!(suite, BOTH, two_nodes_of_two);
+    tests!(suite, CPU, other_shapes_work, kernels_carry_only_their_nodes_part, what_cannot_span_nodes_is_named);
+}
+
+fn nodes(target: Target, ranks: usize, ranks_per_node: u32) -> Outcome<World> {
+    target.world_with(ranks, &Options::new().timeout(Duration::from_secs(30)).ranks_per_node(ranks_per_node))
+}
+
+/// Every operation and form, and then the operators that need care across nodes.
+pub fn check_everything(target: Target, world: &World) -> Outcome {
+    world.each(|comm| {
+        let of = |kind, combine| Operation { kind, combine, root: comm.size() - 1 };
+        let mut checker = Checker::new(comm, small(target, Algorithm::Lsa), 3001, i32::random)?;
+        for (kind, count) in kinds().flat_map(|kind| [0, 1, 3001].map(|count| (kind, count))) {
+            checker.check_all_forms(of(kind, Combine::Op(ReduceOp::Sum)), count)?;
+        }
+        let mut floats = Checker::new(comm, small(target, Algorithm::Lsa), 301, f32::random_exact)?;
+        let combines = [Combine::Op(ReduceOp::Average), Combine::Op(ReduceOp::Min), Combine::PreMulSum];
+        for operation in kinds().filter(|kind| kind.reduces()).flat_map(|kind| combines.map(|by| of(kind, by))) {
+            checker.check(operation, 301, false, [false; 2])?;
+            // Two divisions are exact only by powers of two.
+            if comm.size().is_power_of_two() {
+                floats.check(operation, 301, true, [false; 2])?;
+            }
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
+fn two_nodes_of_two(target: Target) -> Outcome {
+    let world = nodes(target, 4, 2)?;
+    let places: Vec<_> =
+        world.ranks().iter().map(|comm| (comm.properties().lsa_rank, comm.properties().lsa_size)).collect();
+    assert_eq!(places, [(0, 2), (1, 2), (0, 2), (1, 2)]);
+    check_everything(target, &world)?;
+
+    let mut ranks = set_up::<u64>(&world, 100_000)?;
+    let ours = COLLECTIVES.into_iter().filter(|&collective| ranks[0].0.plan(collective, 8).is_some());
+    assert!(ours.eq([Collective::AllReduce, Collective::AllGather, Collective::ReduceScatter]));
+    (1..).zip(&mut ranks).try_for_each(|(value, (_, data, _))| data.write(&vec![value; 100_000]))?;
+    group(|group| ranks.iter_mut().try_for_each(|(on, data, _)| group.of(on).all_reduce_in_place(data, Sum)))?;
+    for (_, data, _) in &ranks {
+        assert!(data.read()? == vec![10; 100_000]);
+    }
+    Ok(())
+}
+
+fn other_shapes_work(target: Target) -> Outcome {
+    [(6, 3), (6, 2), (3, 1)]
+        .into_iter()
+        .try_for_each(|(ranks, size)| check_everything(target, &nodes(target, ranks, size)?))
+}
+
+/// What each rank of two nodes of four loads and stores within its node, in blocks.
+fn kernels_carry_only_their_nodes_part(target: Target) -> Outcome {
+    const COUNT: usize = 1 << 13;
+    for (collective, formula) in [
+        (Collective::AllReduce, [0.75, 0.75]),
+        (Collective::ReduceScatter, [6.0, 0.0]),
+        (Collective::AllGather, [0.0, 6.0]),
+    ] {
+        nodes(target, 8, 4)?.each(|comm| {
+            let operation =
+                Operation { kind: Kind::Collective(collective), combine: Combine::Op(ReduceOp::Sum), root: 0 };
+            let options = CollectiveOptions::new().block_threads(32);
+            Checker::new(comm, options, COUNT, u64::random)?.check(operation, COUNT, true, [false; 2])?;
+            let traffic = comm.remote_traffic().unwrap();
+            let blocks = [traffic.loaded, traffic.stored].map(|bytes| bytes as f64 / (8 * COUNT) as f64);
+            assert!(
+                blocks.iter().zip(formula).all(|(found, right)| (found - right).abs() < 0.05),
+                "{collective:?}: {blocks:?}"
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+fn what_cannot_span_nodes_is_named(target: Target) -> Outcome {
+    for size in [0, 3] {
+        assert_error(
+            World::cpu(4, &Options::new().ranks_per_node(size)),
+            &["`ranks_per_node` is", "divide the 4 ranks"],
+        );
+    }
+    let world = nodes(target, 4, 2)?;
+    let pushing = CollectiveOptions::new().algorithm(Algorithm::OneShot);
+    assert_error(world.each(|comm| Collectives::new(comm, &pushing)), &["OneShot works within one node only"]);
+    let (on, mut data, _) = set_up::<i16>(&world, 1)?.remove(0);
+    assert_error(on.all_reduce_in_place(&mut data, Sum), &["NCCL cannot reduce i16", "within one node"]);
+    assert_eq!(set_up::<u8>(&nodes(target, 2, 1)?, 1)?[0].0.algorithm(), Algorithm::Nccl);
+    Ok(())
+}
