@@ -58,5 +58,5 @@ ARCHS = $(REFERENCE_ARCHS)
 .tools/nccl_rivals.fatbin: ARCHS = $(or $(filter-out 8%,$(REFERENCE_ARCHS)),90)
 vpath %.cu tests/cpp benches/cpp
 .tools/%.fatbin: %.cu | $(CUDA_BIN)/ptxas $(NCCL)/lib/libnccl.so.2
-	$(CUDA_BIN)/nvcc -fatbin -std=c++17 --extended-lambda -I$(NCCL)/include \
+	$(CUDA_BIN)/nvcc -fatbin -Xfatbin -compress-all -std=c++17 --extended-lambda -I$(NCCL)/include \
 		$(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) -o $@ $<

@@ -153,12 +153,14 @@ impl<T: Plain> SymBuffer<T> {
     ///
     /// On the CPU back end.
     pub fn cuda_view(&self) -> Result<CudaView<'_, T>> {
-        let stream = self.rank.gpu("a cudarc view")?.settled_stream()?;
+        let gpu = self.rank.gpu("a cudarc view")?;
+        let stream = gpu.settled_stream()?;
+        let tracking = gpu.tracking_stream(&stream, true)?;
         let first_face = || {
             // SAFETY: the memory holds `len` elements, and `drop` leaks the slice rather than freeing it.
             let mut slice = unsafe { stream.upgrade_device_ptr(self.registration.address, self.len) };
             // Other streams then wait for the calls so far.
-            drop(slice.device_ptr_mut(&stream));
+            drop(slice.device_ptr_mut(tracking));
             slice
         };
         Ok(self.cuda_slice.get_or_init(first_face).as_view())

@@ -69,14 +69,15 @@ pub fn plan(options: &CollectiveOptions, limits: Limits, collective: Collective,
     let row = &TABLE[TABLE.partition_point(|row| row.ranks < ranks)];
     let (two_shots, pull_threads) =
         if limits.on_one_gpu { (row.one_gpu_two_shots, row.one_gpu_threads) } else { (TWO_SHOTS, FULL_BLOCK) };
-    let (is_all_reduce, is_rooted) = (collective == Collective::AllReduce, collective.root_only() != [false; 2]);
-    // Without a root, a push of all blocks is half a two-shot all-reduce of that size.
-    let one_shot = if is_all_reduce || is_rooted { row.one_shot } else { 2 * two_shots / wide };
+    let has_two_shots = matches!(collective, Collective::AllReduce | Collective::Reduce);
+    // Pushing a block for or from each rank is half a two-shot all-reduce of them all.
+    let one_shot =
+        if has_two_shots || collective == Collective::Broadcast { row.one_shot } else { 2 * two_shots / wide };
     let algorithm = match options.algorithm {
         Algorithm::Lsa if bytes <= one_shot => Algorithm::OneShot,
-        Algorithm::Lsa if is_all_reduce && bytes <= two_shots => Algorithm::TwoShot,
+        Algorithm::Lsa if has_two_shots && bytes <= two_shots => Algorithm::TwoShot,
         Algorithm::Lsa => Algorithm::Pull,
-        Algorithm::TwoShot if !is_all_reduce => Algorithm::OneShot,
+        Algorithm::TwoShot if !has_two_shots => Algorithm::OneShot,
         chosen => chosen,
     };
     // Enough threads for each to take one step.

@@ -30,6 +30,7 @@ fn every_operation_on_every_buffer(target: Target) -> Outcome {
             let by_size = CollectiveOptions::new().block_threads(if target == Target::Cpu { 32 } else { 256 });
             for (options, counts) in [
                 (small(target, Algorithm::OneShot), &[0, 1, 4, 4500][..]),
+                (small(target, Algorithm::TwoShot), &[3, 2500]),
                 (small(target, Algorithm::Pull), &[0, 1, 64, 4501]),
                 (by_size, &[70_000]),
             ] {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use symfuse::cudarc::driver::{CudaContext, DevicePtr, result};
+use symfuse::cudarc::driver::{CudaContext, CudaView, DevicePtr, result};
 use symfuse::{Algorithm, CollectiveOptions, Collectives, Max, Sum, group};
 
 use crate::checker::{set_up, small};
@@ -85,11 +85,12 @@ fn staged_calls_can_be_replayed(target: Target) -> Outcome {
 
 /// One rank is late, so that a call which is not waited for has not ended.
 fn other_streams_are_ordered(target: Target) -> Outcome {
-    target.world(2)?.each(|comm| {
+    // Streams that were made far apart may share a hardware queue.
+    target.new_world(2, std::time::Duration::from_secs(10))?.each(|comm| {
         let (on, mut data) = (Collectives::new(comm, &CollectiveOptions::new())?, comm.alloc::<u32>(1 << 20)?);
         let own = comm.stream().unwrap();
         let [first, second] = [own.context().new_stream()?, own.context().new_stream()?];
-        let mut plain = own.clone_htod(&vec![1u32; 1 << 20])?;
+        let (mut plain, mut seen) = (own.clone_htod(&vec![1u32; 1 << 20])?, second.alloc_zeros::<u32>(1 << 20)?);
         data.write(&vec![1; 1 << 20])?;
         on.all_reduce_in_place(&mut data, Sum)?;
         let be_late = || {
@@ -108,10 +109,16 @@ fn other_streams_are_ordered(target: Target) -> Outcome {
 
         be_late()?;
         on.on(&first).all_reduce_in_place(&mut plain, Sum)?;
-        assert!(second.clone_dtoh(&plain)?.iter().all(|&sum| sum == 2));
+        // A copy to the host that waits in the driver could hold up the late rank's launch.
+        let mut all_are = |right: u32, view: CudaView<'_, u32>| {
+            second.memcpy_dtod(&view, &mut seen)?;
+            second.synchronize()?;
+            Ok::<_, symfuse::Error>(second.clone_dtoh(&seen)?.iter().all(|&sum| sum == right))
+        };
+        assert!(all_are(2, plain.as_view())?);
         be_late()?;
         on.all_reduce_in_place(&mut data, Sum)?;
-        assert!(second.clone_dtoh(&data.cuda_view()?)?.iter().all(|&sum| sum == 1 << 12));
+        assert!(all_are(1 << 12, data.cuda_view()?)?);
         comm.host_barrier()
     })?;
     Ok(())
