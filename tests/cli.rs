@@ -95,6 +95,15 @@ fn across_nodes_the_rows_say_what_nccl_does() {
 }
 
 #[test]
+fn across_nodes_every_type_and_operator_is_checked_or_says_that_it_is_not() {
+    for (ranks, unchecked) in [("--ranks 8 --ranks-per-node 4", 0), ("--ranks 6 --ranks-per-node 3", 3)] {
+        let table = bench(&format!("{ranks} -b 600 -e 600 -d all -o all"));
+        let count = |entry: &str| column(&table, 8).into_iter().filter(|&wrong| wrong == entry).count();
+        assert_eq!([count("0"), count("N/A")], [12 * 6 - unchecked, unchecked], "{table}");
+    }
+}
+
+#[test]
 fn under_a_launcher_what_is_missing_or_too_much_is_named() {
     for (flags, words) in [(&[][..], "NCCL_COMM_ID=HOST:PORT"), (&["--ranks", "4"], "leave out --ranks")] {
         let mut command = Command::new(env!("CARGO_BIN_EXE_symfuse"));

@@ -10,9 +10,22 @@ use symfuse_kernels::{MulticastPtr, SymPtr, abi};
 
 use crate::error::require;
 use crate::rank::{Device, Lease, Rank};
-use crate::{Communicator, DeviceCommunicator, Error, Result, SymView, SymViewMut};
+use crate::{Communicator, DeviceCommunicator, Error, Result, SymView, SymViewMut, gpu};
 
 /// A type that buffers can hold: any `Pod` type, and others with no padding such as `bool` and `char`.
+///
+/// A type with padding or with no size does not compile:
+///
+/// ```compile_fail,E0277
+/// # fn refused(comm: &symfuse_host::Communicator) {
+/// comm.alloc::<(u8, u32)>(1);
+/// # }
+/// ```
+///
+/// ```compile_fail,E0080
+/// # let world = symfuse_host::World::cpu(1, &Default::default()).unwrap();
+/// world.ranks()[0].alloc::<()>(1);
+/// ```
 pub trait Plain: NoUninit + CheckedBitPattern + Zeroable + Send + Sync {}
 
 impl<T: NoUninit + CheckedBitPattern + Zeroable + Send + Sync> Plain for T {}
@@ -153,14 +166,13 @@ impl<T: Plain> SymBuffer<T> {
     ///
     /// On the CPU back end.
     pub fn cuda_view(&self) -> Result<CudaView<'_, T>> {
-        let gpu = self.rank.gpu("a cudarc view")?;
-        let stream = gpu.settled_stream()?;
-        let tracking = gpu.tracking_stream(&stream, true)?;
+        let stream = self.rank.gpu("a cudarc view")?.settled_stream()?;
+        let tracking = gpu::unless_capturing(&stream)?;
         let first_face = || {
             // SAFETY: the memory holds `len` elements, and `drop` leaks the slice rather than freeing it.
             let mut slice = unsafe { stream.upgrade_device_ptr(self.registration.address, self.len) };
             // Other streams then wait for the calls so far.
-            drop(slice.device_ptr_mut(tracking));
+            drop(tracking.map(|stream| slice.device_ptr_mut(stream)));
             slice
         };
         Ok(self.cuda_slice.get_or_init(first_face).as_view())

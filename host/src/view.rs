@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut};
 use symfuse_kernels::{SymPtr, Window};
@@ -10,14 +10,14 @@ use symfuse_kernels::{SymPtr, Window};
 use crate::buffer::Registration;
 use crate::error::require;
 use crate::rank::{Device, Rank};
-use crate::{Error, Plain, Result, SymBuffer};
+use crate::{Error, Plain, Result, SymBuffer, gpu};
 
 /// A part of a [`SymBuffer`].
 #[derive(Clone, Copy)]
 pub struct SymView<'a, T> {
     registration: &'a Registration,
     rank: &'a Arc<Rank>,
-    cuda_slice: Option<&'a CudaSlice<T>>,
+    cuda_slice: Option<&'a OnceLock<CudaSlice<T>>>,
     start: usize,
     len: usize,
     is_staged: bool,
@@ -39,7 +39,8 @@ impl<'a, T: Plain> SymView<'a, T> {
         bytemuck::must_cast::<_, Window>(self.registration.window).at_byte(self.byte_offset())
     }
 
-    /// The same part, for collectives to treat as a plain buffer. The ranks may then pass different parts.
+    /// The same part, for collectives to treat as a plain buffer. The ranks may then pass different
+    /// parts, except to [`Algorithm::Nccl`](crate::Algorithm::Nccl): NCCL knows the window.
     #[must_use]
     pub fn staged(self) -> Self {
         Self { is_staged: true, ..self }
@@ -52,7 +53,11 @@ impl<'a, T: Plain> SymView<'a, T> {
     /// If a kernel of this rank has failed, or has left bits that are no `T`.
     pub fn read(&self) -> Result<Vec<T>> {
         let (own_stream, len) = (self.rank.as_gpu().map(|gpu| gpu.stream()), self.len);
-        let _in_use = self.cuda_slice.zip(own_stream.as_deref()).map(|(slice, stream)| slice.device_ptr(stream));
+        let _in_use = self
+            .cuda_slice
+            .and_then(OnceLock::get)
+            .zip(own_stream.as_deref())
+            .map(|(slice, stream)| slice.device_ptr(stream));
         self.rank.synchronize()?;
         let mut data = Vec::<T>::new();
         data.try_reserve_exact(len)
@@ -89,7 +94,7 @@ impl<'a, T: Plain> SymView<'a, T> {
         self.rank
     }
 
-    pub(crate) fn cuda_slice(&self) -> Option<&'a CudaSlice<T>> {
+    pub(crate) fn cuda_slice(&self) -> Option<&'a OnceLock<CudaSlice<T>>> {
         self.cuda_slice
     }
 
@@ -120,7 +125,7 @@ fn resolve(range: &impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> 
 impl<'a, T: Plain> From<&'a SymBuffer<T>> for SymView<'a, T> {
     fn from(buffer: &'a SymBuffer<T>) -> Self {
         let SymBuffer { registration, rank, cuda_slice, .. } = buffer;
-        Self { registration, rank, cuda_slice: cuda_slice.get(), start: 0, len: buffer.len(), is_staged: false }
+        Self { registration, rank, cuda_slice: Some(cuda_slice), start: 0, len: buffer.len(), is_staged: false }
     }
 }
 
@@ -134,13 +139,32 @@ impl<T> fmt::Debug for SymView<'_, T> {
 #[derive(Debug)]
 pub struct SymViewMut<'a, T> {
     view: SymView<'a, T>,
-    cuda_slice: Option<&'a mut CudaSlice<T>>,
+    cuda_slice: Option<&'a mut OnceLock<CudaSlice<T>>>,
 }
 
 impl<'a, T: Plain> SymViewMut<'a, T> {
     /// The same part, for reading.
     pub fn as_view(&self) -> SymView<'_, T> {
         SymView { cuda_slice: self.cuda_slice.as_deref(), ..self.view }
+    }
+
+    /// The elements before `middle`, and the rest.
+    ///
+    /// # Errors
+    ///
+    /// If `middle` is beyond its end.
+    pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {
+        let Self { view, cuda_slice } = self;
+        let parts = [view.slice(..middle)?, view.slice(middle..)?];
+        // Two parts cannot share cudarc's record. The communicator's stream takes it over, and every call follows that.
+        if let Some((face, gpu)) = cuda_slice.zip(view.rank.as_gpu())
+            && let Some(stream) = gpu::unless_capturing(&gpu.stream())?
+            && let Some(mut slice) = face.take()
+        {
+            drop(slice.device_ptr_mut(stream));
+            slice.leak();
+        }
+        Ok(parts.map(|view| Self { view, cuda_slice: None }).into())
     }
 
     /// See [`SymView::staged`].
@@ -161,6 +185,7 @@ impl<'a, T: Plain> SymViewMut<'a, T> {
         let _in_use = self
             .cuda_slice
             .as_deref_mut()
+            .and_then(OnceLock::get_mut)
             .zip(own_stream.as_deref())
             .map(|(slice, stream)| slice.device_ptr_mut(stream));
         rank.synchronize()?;
@@ -178,7 +203,7 @@ impl<'a, T: Plain> SymViewMut<'a, T> {
         Ok(Self { view: self.view.slice(range)?, ..self })
     }
 
-    pub(crate) fn into_parts(self) -> (SymView<'a, T>, Option<&'a mut CudaSlice<T>>) {
+    pub(crate) fn into_parts(self) -> (SymView<'a, T>, Option<&'a mut OnceLock<CudaSlice<T>>>) {
         (self.view, self.cuda_slice)
     }
 }
@@ -187,6 +212,6 @@ impl<'a, T: Plain> From<&'a mut SymBuffer<T>> for SymViewMut<'a, T> {
     fn from(buffer: &'a mut SymBuffer<T>) -> Self {
         let (len, SymBuffer { registration, rank, cuda_slice, .. }) = (buffer.len(), buffer);
         let view = SymView { registration, rank, cuda_slice: None, start: 0, len, is_staged: false };
-        Self { view, cuda_slice: cuda_slice.get_mut() }
+        Self { view, cuda_slice: Some(cuda_slice) }
     }
 }

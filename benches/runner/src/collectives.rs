@@ -47,11 +47,11 @@ struct Rank<'a> {
 /// Every setting times NCCL on windows. The default one times all the rest too.
 pub fn measure(world: &World, setting: &Setting, results: &mut Results) -> Result<()> {
     let (nccl, patterns) = (Nccl::find()?, world.each(Patterns::new)?);
-    measure_element::<f32>(world, &patterns, &nccl, setting, setting.ops(), Element::F32, results)?;
-    if setting.ops().contains(&Op::AllReduce) {
+    measure_element::<f32>(world, &patterns, &nccl, setting, &setting.ops, Element::F32, results)?;
+    if setting.ops.contains(&Op::AllReduce) {
         measure_element::<bf16>(world, &patterns, &nccl, setting, &[Op::AllReduce], Element::Bf16, results)?;
     }
-    if *setting == Setting::default() {
+    if setting.is_default() {
         results.ceilings.push(ceiling(world, &patterns)?);
     }
     Ok(())
@@ -67,7 +67,7 @@ fn measure_element<T: Scalar>(
     results: &mut Results,
 ) -> Result<()> {
     let load_cpp = || rivals::load_kernels(&world.ranks()[0])?.kernel(&format!("all_reduce_{}", element.name()));
-    let cpp = (*setting == Setting::default()).then(load_cpp).transpose()?;
+    let cpp = setting.is_default().then(load_cpp).transpose()?;
 
     let ranks = world.each_with(patterns, |comm, patterns| {
         let mut rank = Rank { comm, patterns, element, calls: Vec::new(), enqueues: Vec::new() };
@@ -127,8 +127,10 @@ impl Rank<'_> {
             let call = unsafe { nccl.call(self.comm, message, addresses) };
             let name = setting.map_or_else(|| "plain buffers".to_owned(), Setting::to_string);
             match self.time(contender, name, message, addresses, call) {
-                // NCCL refuses a size that the named kernel cannot take.
-                Err(symfuse::Error::Unsupported(_)) if setting.is_some_and(Setting::names_a_kernel) => break,
+                Err(symfuse::Error::Unsupported(why)) if setting.is_some_and(Setting::can_be_refused) => {
+                    (self.comm.rank() == 0).then(|| eprintln!("This setting ends here: {why}"));
+                    break;
+                }
                 timed => timed?,
             }
         }

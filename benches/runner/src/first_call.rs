@@ -2,18 +2,22 @@
 
 use std::time::Instant;
 
-use symfuse::{CollectiveOptions, Collectives, F8E5M2, Result, Sum, World};
+use anyhow::{Result, ensure};
+use symfuse::{CollectiveOptions, Collectives, F8E5M2, Sum, World};
 
 pub const RANKS: u32 = 8;
+const LEN: usize = 1 << 20;
 
 /// The sum of this type is the largest kernel, and a pull loads the copy too.
 pub fn seconds(world: &World) -> Result<f64> {
     let start = Instant::now();
-    let ends = world.each(|comm| {
-        let (collectives, mut data) =
-            (Collectives::new(comm, &CollectiveOptions::new())?, comm.alloc::<F8E5M2>(4 << 20)?);
+    let sums = world.each(|comm| {
+        let (collectives, mut data) = (Collectives::new(comm, &CollectiveOptions::new())?, comm.alloc(LEN)?);
+        data.write(&vec![F8E5M2::from_f32(1.0); LEN])?;
         collectives.all_reduce_in_place(&mut data, Sum)?;
-        comm.synchronize().map(|()| start.elapsed())
+        data.read()
     })?;
-    Ok(ends.into_iter().max().unwrap_or_default().as_secs_f64())
+    let seconds = start.elapsed().as_secs_f64();
+    ensure!(sums.concat().iter().all(|sum| sum.to_f32() == RANKS as f32), "the first call gave a wrong result");
+    Ok(seconds)
 }

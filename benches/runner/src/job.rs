@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use symfuse::{Options, World};
 
 use crate::results::Results;
-use crate::setting::Setting;
+use crate::setting::{Setting, VARIABLES};
 use crate::{blocks, collectives, first_call};
 
 /// NCCL's kernels have no deadline, so the job has one.
@@ -35,7 +35,7 @@ pub struct Started<'a> {
 
 impl Job {
     pub fn all() -> impl Iterator<Item = Self> {
-        let of = |ranks| Setting::all(ranks).map(move |setting| Self::Collectives { ranks, setting });
+        let of = |ranks| Setting::all(ranks).into_iter().map(move |setting| Self::Collectives { ranks, setting });
         [Self::Blocks, Self::FirstCall].into_iter().chain(collectives::RANKS.into_iter().flat_map(of))
     }
 
@@ -44,15 +44,12 @@ impl Job {
         child.arg("--job").arg(serde_json::to_string(self)?).stdin(Stdio::piped()).stdout(Stdio::piped());
         // NCCL logs to standard output unless told otherwise.
         child.env("NCCL_DEBUG_FILE", "/dev/stderr").env("NCCL_GRAPH_MIXING_SUPPORT", "0").env_remove("NCCL_MAX_CTAS");
+        VARIABLES.into_iter().for_each(|name| _ = child.env_remove(name));
         match self {
-            Self::Blocks => {}
-            Self::FirstCall => _ = child.env("CUDA_CACHE_DISABLE", "1"),
-            Self::Collectives { setting, .. } => {
-                for (name, value) in setting.variables() {
-                    child.env_remove(name).envs(value.map(|value| (name, value)));
-                }
-            }
-        }
+            Self::Blocks => &mut child,
+            Self::FirstCall => child.env("CUDA_CACHE_DISABLE", "1"),
+            Self::Collectives { setting, .. } => child.envs(setting.variables.clone()),
+        };
         let mut child = child.spawn()?;
         Ok(Started { job: self, output: BufReader::new(child.stdout.take().context("no pipe")?), child })
     }

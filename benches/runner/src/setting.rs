@@ -1,14 +1,22 @@
-//! The ways to tune NCCL on windows.
+//! The ways to tune NCCL.
 
-use std::{fmt, slice};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use crate::collectives::{LARGEST, block_budget};
 use crate::shapes::Op;
 
+/// Every variable that a setting may have.
+pub const VARIABLES: [&str; 5] = [KERNEL, BLOCKS, PROTOCOL, CHANNELS, PEER_CHANNELS];
+const KERNEL: &str = "NCCL_SYM_KERNEL";
+const BLOCKS: &str = "NCCL_SYM_CTAS";
+const PROTOCOL: &str = "NCCL_PROTO";
+const CHANNELS: &str = "NCCL_MIN_CTAS";
+const PEER_CHANNELS: &str = "NCCL_MIN_P2P_NCHANNELS";
+
 /// NCCL's kernels for windows that need neither multicast nor a network.
-static KERNELS: [(&str, Op); 7] = [
+const KERNELS: [(&str, Op); 7] = [
     ("AllReduce_RSxLD_AGxST", Op::AllReduce),
     ("AllReduce_AGxLL_R", Op::AllReduce),
     ("AllGather_ST", Op::AllGather),
@@ -18,49 +26,59 @@ static KERNELS: [(&str, Op); 7] = [
     ("AlltoAll_LL", Op::AllToAll),
 ];
 
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Setting {
-    kernel: Option<String>,
-    blocks: Option<u32>,
+    pub variables: Vec<(String, String)>,
+    /// The operations that it affects.
+    pub ops: Vec<Op>,
 }
 
 impl Setting {
-    pub fn all(ranks: u32) -> impl Iterator<Item = Self> {
-        [None].into_iter().chain(KERNELS.map(Some)).flat_map(move |kernel| {
-            let tries_few = kernel.is_none_or(|(_, op)| op == Op::AllReduce);
-            let blocks = [None, Some(block_budget(ranks))].into_iter().chain(tries_few.then_some(Some(4)));
-            blocks.map(move |blocks| Self { kernel: kernel.map(|(name, _)| name.to_owned()), blocks })
-        })
-    }
-
-    /// The operations that it affects. The default setting is for all.
-    pub fn ops(&self) -> &'static [Op] {
-        match KERNELS.iter().find(|(name, _)| self.kernel.as_deref() == Some(name)) {
-            Some((_, op)) => slice::from_ref(op),
-            None if self.blocks.is_some() => &[Op::AllReduce, Op::AllGather, Op::ReduceScatter, Op::AllToAll],
-            None => &Op::ALL,
+    pub fn all(ranks: u32) -> Vec<Self> {
+        let budget = &*block_budget(ranks).to_string();
+        let of = |ops: &[Op], variables: &[(&str, &str)]| Self {
+            variables: variables.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect(),
+            ops: ops.to_vec(),
+        };
+        let mut all = vec![
+            of(&Op::ALL, &[]),
+            of(&[Op::AllReduce, Op::AllGather, Op::ReduceScatter], &[(BLOCKS, "4")]),
+            of(&[Op::AllReduce], &[(BLOCKS, budget)]),
+            of(
+                &[Op::Broadcast, Op::Reduce, Op::AllToAll, Op::Gather, Op::Scatter],
+                &[(CHANNELS, budget), (PEER_CHANNELS, budget)],
+            ),
+        ];
+        all.extend(
+            ["LL", "LL128", "Simple"]
+                .map(|name| of(&[Op::Broadcast, Op::Reduce], &[(PROTOCOL, name), (CHANNELS, budget)])),
+        );
+        for (name, op) in KERNELS {
+            all.extend([of(&[op], &[(KERNEL, name)]), of(&[op], &[(KERNEL, name), (BLOCKS, budget)])]);
+            all.extend((op == Op::AllReduce).then(|| of(&[op], &[(KERNEL, name), (BLOCKS, "4")])));
         }
+        all
     }
 
-    pub fn names_a_kernel(&self) -> bool {
-        self.kernel.is_some()
+    pub fn is_default(&self) -> bool {
+        self.variables.is_empty()
+    }
+
+    /// Whether it demands what NCCL may not have for a call.
+    pub fn can_be_refused(&self) -> bool {
+        self.variables.iter().any(|(name, _)| name == KERNEL || name == PROTOCOL)
     }
 
     /// The packet kernels are several times slower than the best by 16 MiB, and would take minutes beyond.
     pub fn largest(&self) -> usize {
-        if self.kernel.as_ref().is_some_and(|name| name.contains("LL")) { 16 << 20 } else { LARGEST }
-    }
-
-    pub fn variables(&self) -> [(&'static str, Option<String>); 2] {
-        [("NCCL_SYM_KERNEL", self.kernel.clone()), ("NCCL_SYM_CTAS", self.blocks.map(|blocks| blocks.to_string()))]
+        let sends_packets = |value: &str| value.contains("LL") && value != "LL128";
+        if self.variables.iter().any(|(_, value)| sends_packets(value)) { 16 << 20 } else { LARGEST }
     }
 }
 
 impl fmt::Display for Setting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("windows")?;
-        self.variables()
-            .into_iter()
-            .try_for_each(|(name, value)| value.map_or(Ok(()), |value| write!(f, " {name}={value}")))
+        self.variables.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
     }
 }

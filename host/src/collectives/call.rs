@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaStream, SyncOnDrop};
+use cudarc::driver::CudaStream;
 
 use super::operand::{Buffer, Place};
 use super::operator::Reduction;
+use super::tracking::InUse;
 use crate::error::require;
 use crate::rank::Rank;
 use crate::{Error, Result};
@@ -75,7 +76,7 @@ pub(super) struct Transfer {
     pub bytes: u64,
     pub reduction: Option<Reduction>,
     pub root: u32,
-    /// Whether all ranks have named the one buffer that is the root's `send` and `recv`.
+    /// Whether the side with one block is this rank's block of the other.
     pub in_place: bool,
 }
 
@@ -103,7 +104,7 @@ impl<'a> Call<'a> {
         let role = if matches!(self.kind, Kind::Collective(_)) { "`root`" } else { "`peer`" };
         require!(root < ranks, "{role} is {root} and there are {ranks} ranks, numbered from 0");
         if let Some(stream) = self.stream {
-            rank.gpu("a CUDA stream")?.check_stream(stream)?;
+            rank.gpu("a CUDA stream")?.check_other_stream(stream)?;
         }
         let (blocks, uses) = (self.blocks(ranks), self.uses(own));
         let items = |name: &str, buffer: &Buffer<'_>, blocks: usize| {
@@ -150,18 +151,18 @@ impl<'a> Call<'a> {
 
     pub fn is_tracked(&self) -> bool {
         match &self.buffers {
-            Buffers::InPlace(data) => data.is_tracked(),
-            Buffers::Apart(buffers) => buffers.iter().flatten().any(Buffer::is_tracked),
+            Buffers::InPlace(data) => data.home().is_some(),
+            Buffers::Apart(buffers) => buffers.iter().flatten().any(|buffer| buffer.home().is_some()),
         }
     }
 
     /// Finds the buffers of a checked call, and has `stream` wait for their other users until the guards are dropped.
     pub fn acquire<'b>(
         &'b mut self,
-        rank: &Rank,
+        rank: &'b Rank,
         bytes: u64,
         stream: Option<&'b CudaStream>,
-    ) -> Result<(Transfer, [Option<SyncOnDrop<'b>>; 2])> {
+    ) -> Result<(Transfer, [Option<InUse<'b>>; 2])> {
         let (own, ranks) = (rank.properties.rank, rank.properties.size);
         let (blocks, uses, kind) = (self.blocks(ranks), self.uses(own), self.kind);
         let (reduction, root, in_place) = (self.reduction, self.root, matches!(self.buffers, Buffers::InPlace(_)));
@@ -169,12 +170,14 @@ impl<'a> Call<'a> {
         let offsets = [0, 1].map(|side| if blocks[side] < blocks[1 - side] { u64::from(own) * bytes } else { 0 });
         let ([send, recv], guards) = match &mut self.buffers {
             Buffers::InPlace(data) => {
-                let (place, guard) = data.acquire(stream);
+                let (place, guard) = data.acquire(rank, stream)?;
                 ([0, 1].map(|side| Some(place.at(offsets[side])).filter(|_| uses[side])), [guard, None])
             }
             Buffers::Apart(buffers) => {
-                let [(send, first), (recv, second)] =
-                    buffers.each_mut().map(|buffer| buffer.as_mut().map(|buffer| buffer.acquire(stream)).unzip());
+                let [send, recv] = buffers
+                    .each_mut()
+                    .map(|buffer| buffer.as_mut().map(|buffer| buffer.acquire(rank, stream)).transpose());
+                let [(send, first), (recv, second)] = [send?.unzip(), recv?.unzip()];
                 ([send, recv], [first.flatten(), second.flatten()])
             }
         };

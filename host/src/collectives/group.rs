@@ -3,9 +3,11 @@
 use std::cell::RefCell;
 use std::fmt;
 use std::ptr;
+use std::sync::Arc;
 
 use super::call::Call;
 use super::{Calls, Collectives};
+use crate::error::require;
 use crate::world::on_threads;
 use crate::{Error, Result};
 
@@ -46,9 +48,9 @@ use crate::{Error, Result};
 ///
 /// The error of `record`, or of any call's [checks](Collectives#checks). Nothing is enqueued then.
 #[doc(alias = "ncclGroupStart", alias = "ncclGroupEnd")]
-pub fn group<'a>(record: impl FnOnce(&Group<'a>) -> Result<()>) -> Result<()> {
+pub fn group<'a, R>(record: impl FnOnce(&Group<'a>) -> Result<R>) -> Result<R> {
     let group = Group { ranks: RefCell::default(), refused: RefCell::default() };
-    record(&group)?;
+    let recorded = record(&group)?;
     group.refused.into_inner().map_or(Ok(()), Err)?;
     let mut ranks = group.ranks.into_inner();
     // Loading waits for running kernels, so all of it comes before the first launch.
@@ -56,9 +58,11 @@ pub fn group<'a>(record: impl FnOnce(&Group<'a>) -> Result<()>) -> Result<()> {
         collectives.prepare(calls)?;
     }
     if ranks.len() > 1 && ranks.iter().any(|(collectives, calls)| collectives.waits_on_host(calls)) {
-        return on_threads(ranks, |(collectives, mut calls)| collectives.run(&mut calls)).map(drop);
+        on_threads(ranks, |(collectives, mut calls)| collectives.run(&mut calls))?;
+    } else {
+        ranks.into_iter().try_for_each(|(collectives, mut calls)| collectives.run(&mut calls))?;
     }
-    ranks.into_iter().try_for_each(|(collectives, mut calls)| collectives.run(&mut calls))
+    Ok(recorded)
 }
 
 /// Each checked call, with the bytes in its blocks.
@@ -78,13 +82,18 @@ impl<'a> Group<'a> {
     }
 
     pub(super) fn defer(&self, collectives: &'a Collectives, call: Call<'a>, bytes: Result<u64>) -> Result<()> {
-        let bytes = bytes.inspect_err(|error| _ = self.refused.borrow_mut().get_or_insert(error.clone()))?;
-        let mut ranks = self.ranks.borrow_mut();
-        match ranks.iter_mut().find(|(known, _)| ptr::eq(*known, collectives)) {
-            Some((_, calls)) => calls.push((call, bytes)),
-            None => ranks.push((collectives, vec![(call, bytes)])),
-        }
-        Ok(())
+        let (mut ranks, rank) = (self.ranks.borrow_mut(), &collectives.rank);
+        let deferred = bytes.and_then(|bytes| {
+            let Some((known, calls)) = ranks.iter_mut().find(|(known, _)| Arc::ptr_eq(&known.rank, rank)) else {
+                ranks.push((collectives, vec![(call, bytes)]));
+                return Ok(());
+            };
+            let rank = rank.properties.rank;
+            require!(ptr::eq(*known, collectives), "the group has two `Collectives` of rank {rank}; use one of them");
+            calls.push((call, bytes));
+            Ok(())
+        });
+        deferred.inspect_err(|error| _ = self.refused.borrow_mut().get_or_insert(error.clone()))
     }
 }
 

@@ -23,6 +23,7 @@ impl Collectives {
     ///
     /// A call there waits for the work that is queued on the communicator's stream. Later use of
     /// its buffers, on any stream, waits for it, and so do this rank's later calls and launches.
+    /// cudarc remembers only a buffer's last reader, so another read of an input takes the call's place.
     pub fn on<'a>(&'a self, stream: &'a CudaStream) -> Calls<'a, 'a> {
         Calls { collectives: self, stream: Some(stream), group: None }
     }

@@ -15,6 +15,7 @@ mod options;
 mod relay;
 mod staging;
 mod stand_in;
+mod tracking;
 mod tuning;
 
 use std::fmt;
@@ -35,18 +36,19 @@ pub use tuning::Plan;
 
 use crate::rank::Rank;
 use crate::rendezvous::lock;
-use crate::{Communicator, Grid, Result};
+use crate::{Communicator, Grid, Result, gpu};
 
 const CALL: &str = "Collectives::new";
 
 /// The collectives of one rank.
 ///
 /// All ranks make the same calls in the same order, with the same types, lengths, operators and
-/// roots. Where one passes a symmetric buffer, all pass the same part of the same buffer. A buffer
-/// of `n` blocks is cut into `n` equal parts, one for each rank.
+/// roots. Where one passes a symmetric buffer, all pass the same part of the same buffer; the one
+/// buffer of an in-place call counts, on every rank. A buffer of `n` blocks is cut into `n` equal
+/// parts, one for each rank.
 ///
-/// Calls only enqueue, and can be [captured](Communicator::capture). The first one of each kind
-/// and type loads its kernels.
+/// Calls only enqueue, and the first one of each kind and type loads its kernels. They can be
+/// [captured](Communicator::capture), except for a first one that has NCCL connect the ranks.
 ///
 /// # Checks
 ///
@@ -106,22 +108,29 @@ impl Collectives {
         !matches!(kind, Kind::Collective(_)) || self.lsa.as_ref().is_none_or(|lsa| lsa.nodes() > 1)
     }
 
+    /// NCCL's calls may wait for their peers' calls, and so does a launch if the driver's queue is full.
     fn waits_on_host(&self, calls: &[(Call<'_>, u64)]) -> bool {
-        self.rank.as_gpu().is_some() && calls.iter().any(|(call, _)| self.uses_nccl(call.kind))
+        const SHORT_QUEUE: u64 = 128;
+        let launches = |&(_, bytes): &(_, u64)| {
+            self.lsa.as_ref().map_or(0, |lsa| lsa.staging.launches(bytes, lsa.rank.properties.size))
+        };
+        self.rank.as_gpu().is_some()
+            && (calls.iter().any(|(call, _)| self.uses_nccl(call.kind))
+                || calls.iter().map(launches).sum::<u64>() > SHORT_QUEUE)
     }
 
     /// Does all that can refuse the calls, and orders and launches nothing.
     fn prepare(&self, calls: &mut [(Call<'_>, u64)]) -> Result<()> {
         let _context = self.rank.as_gpu().map(|gpu| gpu.enter()).transpose()?;
         calls.iter_mut().try_for_each(|(call, bytes)| {
-            let (kind, idle) = (call.kind, self.rank.as_gpu().map(|gpu| gpu.idle_stream()));
-            self.admit(kind, &call.acquire(&self.rank, *bytes, idle)?.0)
+            let kind = call.kind;
+            self.admit(kind, &call.acquire(&self.rank, *bytes, None)?.0)
         })
     }
 
     fn admit(&self, kind: Kind, transfer: &Transfer) -> Result<()> {
         self.rank.check_health()?;
-        transfer.reduction.filter(|_| self.uses_nccl(kind)).map(nccl::codes).transpose()?;
+        transfer.reduction.filter(|_| self.uses_nccl(kind)).map(|by| nccl::check(&self.rank, by)).transpose()?;
         let Kind::Collective(collective) = kind else { return Ok(()) };
         self.lsa_for(collective).map_or(Ok(()), |lsa| lsa.prepare(collective, transfer))
     }
@@ -136,8 +145,7 @@ impl Collectives {
             let (kind, other_stream) = (call.kind, call.stream);
             let stream = other_stream.or(own_stream.as_deref());
             // cudarc's events cannot be waited for in a capture, so there the caller orders the buffers.
-            let tracking =
-                gpu.zip(stream).map(|(gpu, stream)| gpu.tracking_stream(stream, call.is_tracked())).transpose()?;
+            let tracking = stream.filter(|_| call.is_tracked()).map_or(Ok(None), gpu::unless_capturing)?;
             let (transfer, guards) = call.acquire(&self.rank, *bytes, tracking)?;
             self.admit(kind, &transfer)?;
             let Kind::Collective(collective) = kind else {

@@ -37,8 +37,6 @@ pub(super) struct Moves<'a> {
     pub stream: Option<&'a CudaStream>,
     pub reduction: Option<Reduction>,
     pub root: u32,
-    /// Whether all ranks have named one symmetric buffer as both sides.
-    pub in_place: bool,
 }
 
 /// Any address, as a window of one rank.
@@ -93,7 +91,7 @@ impl Moves<'_> {
         unsafe { self.launch(&function, (args, scalar.unwrap_or(0))) }
     }
 
-    /// Divides integers where they are.
+    /// Divides elements where they are.
     pub unsafe fn divide(&self, place: Place, bytes: u64, divisor: u32) -> Result<()> {
         let (function, at) = (self.lsa.kernels.divide(self.operator()?.element)?, (place.local(), 0));
         // SAFETY: see the module's contract.

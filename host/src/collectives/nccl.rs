@@ -8,10 +8,19 @@ use super::ReduceOp;
 use super::call::{Collective, Kind, Transfer};
 use super::operator::Reduction;
 use crate::nccl::{Comm, call, sys};
+use crate::rank::Rank;
 use crate::{Error, Result};
 
+/// Refuses what NCCL would, before a step within the node has written anything.
+pub(super) fn check(rank: &Rank, by: Reduction) -> Result<()> {
+    if matches!(by.element, "e4m3" | "e5m2") && rank.as_gpu().is_some_and(|gpu| gpu.compute_capability() < (9, 0)) {
+        return Err(Error::Unsupported("NCCL reduces fp8 only from sm_90 on; use a wider type".to_owned()));
+    }
+    codes(by).map(drop)
+}
+
 /// NCCL's type, and its operator unless that has a scalar.
-pub(super) fn codes(Reduction { op, element, .. }: Reduction) -> Result<(c_int, c_int)> {
+fn codes(Reduction { op, element, .. }: Reduction) -> Result<(c_int, c_int)> {
     let missing = || {
         Error::Unsupported(format!(
             "NCCL cannot reduce {element}; use the LSA algorithm within one node, or a wider type"

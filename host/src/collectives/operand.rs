@@ -4,9 +4,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut};
 use symfuse_kernels::SymPtr;
 
+use super::tracking::{InUse, Tracker};
 use crate::error::require;
 use crate::rank::Rank;
 use crate::{Plain, Result, SymBuffer, SymView, SymViewMut};
@@ -44,7 +45,6 @@ pub struct Output<'a, T>(pub(super) Buffer<'a>, PhantomData<&'a mut [T]>);
 pub(super) struct Buffer<'a> {
     pub len: usize,
     window: Option<InWindow<'a>>,
-    /// cudarc's record of the streams that use the memory. A symmetric buffer has one once it has lent a cudarc view.
     tracker: Option<Tracker<'a>>,
 }
 
@@ -53,20 +53,6 @@ struct InWindow<'a> {
     address: u64,
     place: SymPtr<u8>,
     is_staged: bool,
-}
-
-enum Tracker<'a> {
-    Read(&'a (dyn Readable + Sync)),
-    Write(&'a mut (dyn Writable + Send)),
-}
-
-trait Readable {
-    fn stream(&self) -> &CudaStream;
-    fn acquire<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>);
-}
-
-trait Writable: Readable {
-    fn acquire_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>);
 }
 
 /// Where a buffer is, for the length of one call.
@@ -90,11 +76,8 @@ impl<'a> Buffer<'a> {
                 Arc::ptr_eq(window.rank, rank),
                 "{name} belongs to another rank or communicator; pass this rank's own"
             );
-        } else if let Some(tracker) = &self.tracker {
-            let context = match tracker {
-                Tracker::Read(memory) => memory.stream().context(),
-                Tracker::Write(memory) => memory.stream().context(),
-            };
+        } else if let Some(home) = self.home() {
+            let context = home.context();
             let own = rank.gpu("a cudarc buffer")?.context();
             require!(
                 context.cu_ctx() == own.cu_ctx(),
@@ -106,21 +89,23 @@ impl<'a> Buffer<'a> {
         Ok(())
     }
 
-    /// Has `stream` wait for the buffer's other users. Dropping the guard has later ones wait for the stream.
-    pub fn acquire<'b>(&'b mut self, stream: Option<&'b CudaStream>) -> (Place, Option<SyncOnDrop<'b>>) {
-        let tracked = self.tracker.as_mut().zip(stream).map(|(tracker, stream)| match tracker {
-            Tracker::Read(memory) => memory.acquire(stream),
-            Tracker::Write(memory) => memory.acquire_mut(stream),
+    /// See [`Tracker::acquire`].
+    pub fn acquire<'b>(
+        &'b mut self,
+        rank: &'b Rank,
+        stream: Option<&'b CudaStream>,
+    ) -> Result<(Place, Option<InUse<'b>>)> {
+        let tracked = self.tracker.as_mut().zip(rank.as_gpu());
+        let (address, in_use) = tracked.map_or(Ok((0, None)), |(tracker, gpu)| tracker.acquire(gpu, stream))?;
+        let place = self.window.as_ref().map_or(Place { address, shared: None }, |window| Place {
+            address: window.address,
+            shared: Some(window.place).filter(|_| !window.is_staged),
         });
-        let (address, guard) = tracked.unzip();
-        let place = self.window.as_ref().map_or(Place { address: address.unwrap_or(0), shared: None }, |window| {
-            Place { address: window.address, shared: Some(window.place).filter(|_| !window.is_staged) }
-        });
-        (place, guard)
+        Ok((place, in_use))
     }
 
-    pub fn is_tracked(&self) -> bool {
-        self.tracker.is_some()
+    pub fn home(&self) -> Option<&Arc<CudaStream>> {
+        self.tracker.as_ref()?.home()
     }
 }
 
@@ -138,29 +123,13 @@ impl Place {
 
 macro_rules! cudarc_buffers {
     ($($type:ty $(, $writable:ident)?;)*) => {$(
-        impl<T> Readable for $type {
-            fn stream(&self) -> &CudaStream {
-                DeviceSlice::stream(self)
-            }
-
-            fn acquire<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-                self.device_ptr(stream)
-            }
-        }
-
         impl<'a, T: Plain> From<&'a $type> for Input<'a, T> {
             fn from(memory: &'a $type) -> Self {
                 Self(Buffer { len: memory.len(), window: None, tracker: Some(Tracker::Read(memory)) }, PhantomData)
             }
         }
 
-        $(impl<T> Writable for $type {
-            fn acquire_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-                self.device_ptr_mut(stream)
-            }
-        }
-
-        impl<'a, T: Plain> From<&'a mut $type> for $writable<'a, T> {
+        $(impl<'a, T: Plain> From<&'a mut $type> for $writable<'a, T> {
             fn from(memory: &'a mut $type) -> Self {
                 Self(Buffer { len: memory.len(), window: None, tracker: Some(Tracker::Write(memory)) }, PhantomData)
             }

@@ -3,7 +3,7 @@
 use num_complex::Complex;
 use symfuse_kernels::{Element, F8E4M3, F8E5M2, Max, Min, Product, Sum, bf16, f16};
 
-/// The sum divided by the number of ranks. Floats are rounded once, after the division. An integer
+/// The sum divided by the number of ranks. Within a node, floats are rounded once, after the division. An integer
 /// sum wraps, and the division truncates towards zero.
 #[derive(Clone, Copy, Debug)]
 pub struct Average;
@@ -46,11 +46,11 @@ impl ReduceOp {
 ///
 /// | `T` | Operators |
 /// |---|---|
-/// | Any [`Element`] | [`Sum`], [`Product`], [`Min`], [`Max`], [`Average`], [`PreMulSum<T>`], [`ReduceOp`] |
+/// | Each [`Element`] | [`Sum`], [`Product`], [`Min`], [`Max`], [`Average`], [`PreMulSum<T>`], [`ReduceOp`] |
 /// | `Complex<F>`, for a float `F` of 16 bits or more | [`Sum`], [`Average`], [`PreMulSum<F>`] |
 /// | `bool` | [`Min`], which is "all", and [`Max`], which is "any" |
 ///
-/// Other pairings do not compile:
+/// Code that is generic over the element takes a [`ReduceOp`]. Other pairings do not compile:
 ///
 /// ```compile_fail,E0277
 /// # use symfuse_host::*;
@@ -100,11 +100,11 @@ pub trait Describe<T> {
 /// An operator and the element that it works on, whatever the caller's type is made of.
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction {
-    pub op: ReduceOp,
-    pub element: &'static str,
-    pub element_bytes: usize,
+    pub(super) op: ReduceOp,
+    pub(super) element: &'static str,
+    pub(super) element_bytes: usize,
     /// The bits of the element by which this rank's values are multiplied first.
-    pub scalar: Option<u64>,
+    pub(super) scalar: Option<u64>,
 }
 
 impl Reduction {

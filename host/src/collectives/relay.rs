@@ -1,8 +1,8 @@
 //! Broadcast and reduce. Done by the root alone, they would cross its links once for each peer. So
 //! the other ranks each take a share, and the root's links carry the message once.
 //!
-//! Only in place do they know where the root's data is. Otherwise the root copies it to or from a
-//! place that they know, one step ahead of them or behind them.
+//! They cannot know where the root's data is, nor whether the root works in place. So it copies
+//! the data to or from a place that they know, one step ahead of them or behind them.
 //!
 //! The contract is that of [the moves](super::moves).
 
@@ -29,10 +29,9 @@ impl Moves<'_> {
             if self.root_does_best(bytes) {
                 return self.copy_to_all(from.local(), to, self.at_root(bytes));
             }
-            if self.in_place {
-                return pass_on(0..bytes);
-            }
+            let is_there = from.local() == to.local() as u64;
             in_steps(bytes, u64::MAX, |_, ahead, behind| match self.is_root() {
+                true if is_there => self.copy_between_barriers(0, 0, 0..0),
                 true => {
                     self.copy_between_barriers(from.local() + ahead.start, to.add(ahead.start).local() as u64, ahead)
                 }
@@ -54,9 +53,6 @@ impl Moves<'_> {
         unsafe {
             if self.root_does_best(bytes) {
                 return self.reduce(from, alone(to.place.local()), self.at_root(bytes), 0);
-            }
-            if self.in_place {
-                return hand_in(0..bytes, to.place);
             }
             in_steps(bytes, staging.piece(1), |step, ahead, behind| match self.is_root() {
                 true => self.copy_between_barriers(slot(step + 1).local(), to.place.local() + behind.start, behind),

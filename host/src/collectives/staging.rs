@@ -45,6 +45,11 @@ impl Staging {
         self.bytes() as u64 / SLOTS / u64::from(blocks) / ALIGNMENT * ALIGNMENT
     }
 
+    /// About the most launches of a call.
+    pub fn launches(&self, bytes: u64, blocks: u32) -> u64 {
+        5 * bytes.div_ceil(self.piece(blocks))
+    }
+
     /// The slots for what is sent and for what is received, in this piece's turn.
     pub fn slots(&self, piece: u64) -> [Place; 2] {
         let view = SymView::from(&self.memory);
@@ -66,7 +71,7 @@ pub(super) struct Pipeline<'a> {
 
 impl<'a> Pipeline<'a> {
     pub fn new(lsa: &'a Lsa, collective: Collective, transfer: &'a Transfer, stream: Option<&'a CudaStream>) -> Self {
-        let &Transfer { send, recv, bytes, reduction, root, in_place } = transfer;
+        let &Transfer { send, recv, bytes, reduction, root, .. } = transfer;
         let (plan, blocks) = (lsa.plan(collective, bytes), collective.blocks(lsa.rank.properties.size));
         let is_plain = |place: Option<Place>| place.is_none_or(|place| place.shared.is_none());
         let [shares_send, shares_recv] = if plan.pushes() { [false; 2] } else { shared_sides(collective) };
@@ -81,15 +86,7 @@ impl<'a> Pipeline<'a> {
         } else {
             bytes.max(1)
         };
-        let in_place = in_place && !is_plain(send.or(recv));
-        Self {
-            moves: Moves { lsa, plan, stream, reduction, root, in_place },
-            collective,
-            transfer,
-            is_staged,
-            blocks,
-            piece,
-        }
+        Self { moves: Moves { lsa, plan, stream, reduction, root }, collective, transfer, is_staged, blocks, piece }
     }
 
     /// # Safety
@@ -137,9 +134,7 @@ impl<'a> Pipeline<'a> {
     unsafe fn communicate(&self, piece: u64) -> Result<()> {
         let Self { ref moves, collective, transfer, is_staged, .. } = *self;
         let (slots, length) = (self.slots(piece), self.length(piece));
-        // In place, the other ranks' `send` tells them where the root's `recv` is.
-        let helps_the_root = collective == Collective::Reduce && moves.in_place && !moves.plan.pushes();
-        let places = [transfer.send, if helps_the_root { transfer.send } else { transfer.recv }];
+        let places = [transfer.send, transfer.recv];
         let [from, to] =
             [0, 1].map(|side| self.own(places[side], piece).filter(|_| !is_staged[side]).unwrap_or(slots[side]));
         // SAFETY: see `run`.

@@ -23,6 +23,7 @@ pub(crate) use entry::Entry;
 pub(crate) use graph::Graph;
 use member::{Clique, EntryKey, Member};
 use overlap::Overlap;
+pub(crate) use streams::unless_capturing;
 use symfuse_kernels::abi::{FaultRecord, FaultSink};
 pub(crate) use window::Lease;
 
@@ -200,6 +201,10 @@ impl Device {
 
     pub fn count_collective(&self) {
         self.member().collectives.fetch_add(1, Ordering::Release);
+    }
+
+    pub fn compute_capability(&self) -> (u32, u32) {
+        self.member().info.compute_capability
     }
 
     pub fn multiprocessors_per_rank(&self) -> u32 {

@@ -27,6 +27,10 @@ fn is_capturing(stream: &CudaStream) -> Result<bool> {
     Ok(stream.capture_status()? != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
 }
 
+pub(crate) fn unless_capturing(stream: &CudaStream) -> Result<Option<&CudaStream>> {
+    Ok((!is_capturing(stream)?).then_some(stream))
+}
+
 impl Device {
     pub fn context(&self) -> &Arc<CudaContext> {
         &self.member().context
@@ -53,11 +57,6 @@ impl Device {
         &self.member().idle_stream
     }
 
-    /// The stream that cudarc should order with a call's buffers.
-    pub fn tracking_stream<'a>(&'a self, stream: &'a CudaStream, is_tracked: bool) -> Result<&'a CudaStream> {
-        Ok(if is_tracked && is_capturing(stream)? { self.idle_stream() } else { stream })
-    }
-
     /// Comes before a call on `stream`, or on the rank's own. Within a capture, order is the caller's affair.
     pub fn order_before(&self, stream: Option<&CudaStream>) -> Result<()> {
         match stream {
@@ -78,6 +77,17 @@ impl Device {
             elsewhere.iter().try_for_each(|call| stream.wait(call))?;
             *elsewhere = Some(stream.record_event(None)?);
         }
+        Ok(())
+    }
+
+    /// Waiting for the rank's own stream would draw another into its capture.
+    pub fn check_other_stream(&self, stream: &CudaStream) -> Result<()> {
+        self.check_stream(stream)?;
+        let _context = self.enter()?;
+        require!(
+            !is_capturing(&self.stream())? || is_capturing(stream)?,
+            "the communicator's stream is being captured and this one is not; leave out `on`"
+        );
         Ok(())
     }
 

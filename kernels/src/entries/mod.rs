@@ -91,8 +91,8 @@ entries!(COPY: (Parts, u64), "parts_copy", [u8], (comm: DevComm, parts: Parts, _
 entries!(SCALE: (Parts, u64), "parts_scale", [f32 f64 f16 bf16 e4m3 e5m2 u8 u16 u32 u64],
     (comm: DevComm, parts: Parts, scalar: u64) => parts.scale::<T>(&comm, scalar)
 );
-// For averages across nodes, of the integers that NCCL has.
-entries!(DIVIDE: (Parts, u64), "parts_divide", [u8 u32 u64 i8 i32 i64],
+// For averages across nodes.
+entries!(DIVIDE: (Parts, u64), "parts_divide", [f32 f64 bf16 u8 u32 u64 i8 i32 i64],
     (comm: DevComm, parts: Parts, divisor: u64) => parts.divide::<T>(&comm, divisor)
 );
 

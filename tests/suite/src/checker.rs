@@ -1,10 +1,10 @@
 //! Makes any operation on any kind of buffer, and compares all that it wrote with the reference.
 
 use fastrand::Rng;
-use symfuse::{Algorithm, Collective, CollectiveOptions, Collectives, Communicator, SymBuffer, World};
+use symfuse::{Algorithm, Collective, CollectiveOptions, Collectives, Communicator, ReduceOp, SymBuffer, World};
 
 use crate::harness::Target;
-use crate::operation::{Kind, Operation};
+use crate::operation::{Combine, Kind, Operation};
 use crate::reference::Scalar;
 
 pub const COLLECTIVES: [Collective; 8] = [
@@ -16,6 +16,12 @@ pub const COLLECTIVES: [Collective; 8] = [
     Collective::AllToAll,
     Collective::Gather,
     Collective::Scatter,
+];
+pub const PLAIN_OPERATORS: [Combine; 4] = [
+    Combine::Op(ReduceOp::Sum),
+    Combine::Op(ReduceOp::Product),
+    Combine::Op(ReduceOp::Min),
+    Combine::Op(ReduceOp::Max),
 ];
 const GUARD: usize = 9;
 

@@ -5,7 +5,7 @@ use symfuse::{
 };
 
 use crate::cases::{awkward, for_all_types};
-use crate::checker::{COLLECTIVES, Checker, kinds, set_up, small};
+use crate::checker::{COLLECTIVES, Checker, PLAIN_OPERATORS, kinds, set_up, small};
 use crate::harness::{BOTH, CPU, Outcome, Suite, Target, assert_error, tests};
 use crate::operation::{Combine, Kind, Operation};
 use crate::reference::Scalar;
@@ -17,6 +17,8 @@ pub fn register(suite: &mut Suite) {
         BOTH,
         every_operation_on_every_buffer,
         large_rooted_calls_are_relayed,
+        the_root_alone_may_work_in_place,
+        every_operator_reduces_to_a_root_and_scatters,
         nccl_gives_the_same_on_exact_data,
         complex_numbers_booleans_and_structs,
         bad_arguments_are_named_and_write_nothing,
@@ -74,6 +76,37 @@ fn large_rooted_calls_are_relayed(target: Target) -> Outcome {
     Ok(())
 }
 
+/// The others pass a buffer that only the root needs, which is ignored whatever its length.
+fn the_root_alone_may_work_in_place(target: Target) -> Outcome {
+    const LEN: usize = 300_000;
+    target.world(3)?.each(|comm| {
+        let on = Collectives::new(comm, &small(target, Algorithm::Lsa).staging_bytes(4 << 20))?;
+        let (mut data, mut ignored) = (comm.alloc::<u64>(LEN)?, comm.alloc(1)?);
+        data.write(&vec![1 + u64::from(comm.rank()); LEN])?;
+        if comm.rank() == 1 {
+            on.reduce_in_place(&mut data, Sum, 1)?;
+            on.broadcast_in_place(&mut data, 1)?;
+        } else {
+            on.reduce(&data, Some((&mut ignored).into()), Sum, 1)?;
+            on.broadcast(Some((&ignored).into()), &mut data, 1)?;
+        }
+        assert!(data.read()? == vec![6; LEN] && ignored.read()? == [0]);
+        Ok(())
+    })?;
+    Ok(())
+}
+
+fn every_operator_reduces_to_a_root_and_scatters(target: Target) -> Outcome {
+    target.world(3)?.each(|comm| {
+        for algorithm in [Algorithm::OneShot, Algorithm::Pull] {
+            let mut checker = Checker::new(comm, small(target, algorithm), 1001, awkward::<i16>)?;
+            reductions(&PLAIN_OPERATORS).try_for_each(|operation| checker.check(operation, 1001, false, [false; 2]))?;
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
 fn reductions(combines: &[Combine]) -> impl Iterator<Item = Operation> {
     let operations = |kind| combines.iter().map(move |&combine| Operation { kind, combine, root: 1 });
     kinds().filter(|kind| kind.reduces()).flat_map(operations)
@@ -103,6 +136,12 @@ fn nccl_gives_the_same_on_exact_data(target: Target) -> Outcome {
             {
                 checker.check_all_forms(Operation { kind, combine, root: comm.size() - 1 }, 1000)?;
             }
+            let mut floats = Checker::new(comm, options, 1000, bf16::random_exact)?;
+            let sum = [Combine::Op(ReduceOp::Sum)];
+            let at_rank_0 = |operation| Operation { root: 0, ..operation };
+            reductions(&sum).try_for_each(|operation| floats.check_all_forms(at_rank_0(operation), 1000))?;
+            reductions(&PLAIN_OPERATORS)
+                .try_for_each(|operation| checker.check(at_rank_0(operation), 1000, false, [true; 2]))?;
             assert_error(
                 checker.collectives.all_reduce_in_place(&mut comm.alloc::<i16>(1)?, Sum),
                 &["NCCL cannot reduce i16"],
@@ -136,6 +175,12 @@ fn complex_numbers_booleans_and_structs(target: Target) -> Outcome {
         triples.write(&[[rank as u8, 7, 8]; 3])?;
         collectives.all_gather_in_place(&mut triples)?;
         assert_eq!(triples.read()?, [[0, 7, 8], [1, 7, 8], [2, 7, 8]]);
+
+        let (mut letters, mut dealt) = (comm.alloc::<char>(3)?, comm.alloc(3)?);
+        letters.write(&[['a', 'b', 'c'], ['d', 'e', 'f'], ['g', 'h', 'ï']][rank as usize])?;
+        collectives.all_to_all(&letters, dealt.slice_mut(..)?.staged())?;
+        collectives.broadcast_in_place(&mut dealt, 2)?;
+        assert_eq!(dealt.read()?, ['c', 'f', 'ï']);
         Ok(())
     })?;
     Ok(())

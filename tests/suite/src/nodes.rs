@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use symfuse::{Algorithm, Collective, CollectiveOptions, Collectives, Options, ReduceOp, Sum, World, group};
 
-use crate::checker::{COLLECTIVES, Checker, kinds, set_up, small};
+use crate::checker::{COLLECTIVES, Checker, PLAIN_OPERATORS, kinds, set_up, small};
 use crate::harness::{BOTH, CPU, Outcome, Suite, Target, assert_error, tests};
 use crate::operation::{Combine, Kind, Operation};
 use crate::reference::Scalar;
@@ -27,12 +27,14 @@ pub fn check_everything(target: Target, world: &World) -> Outcome {
             checker.check_all_forms(of(kind, Combine::Op(ReduceOp::Sum)), count)?;
         }
         let mut floats = Checker::new(comm, small(target, Algorithm::Lsa), 301, f32::random_exact)?;
-        let combines = [Combine::Op(ReduceOp::Average), Combine::Op(ReduceOp::Min), Combine::PreMulSum];
-        for operation in kinds().filter(|kind| kind.reduces()).flat_map(|kind| combines.map(|by| of(kind, by))) {
-            checker.check(operation, 301, false, [false; 2])?;
-            // Two divisions are exact only by powers of two.
-            if comm.size().is_power_of_two() {
-                floats.check(operation, 301, true, [false; 2])?;
+        for kind in kinds().filter(|kind| kind.reduces()) {
+            let delicate = [Combine::Op(ReduceOp::Average), Combine::PreMulSum];
+            for combine in PLAIN_OPERATORS.into_iter().chain(delicate) {
+                checker.check(of(kind, combine), 301, false, [false; 2])?;
+            }
+            // NCCL's own average multiplies by a rounded reciprocal.
+            if kind != Kind::Collective(Collective::Reduce) || comm.size().is_power_of_two() {
+                delicate.into_iter().try_for_each(|combine| floats.check(of(kind, combine), 301, true, [false; 2]))?;
             }
         }
         Ok(())
@@ -52,9 +54,13 @@ fn two_nodes_of_two(target: Target) -> Outcome {
     assert!(ours.eq([Collective::AllReduce, Collective::AllGather, Collective::ReduceScatter]));
     (1..).zip(&mut ranks).try_for_each(|(value, (_, data, _))| data.write(&vec![value; 100_000]))?;
     group(|group| ranks.iter_mut().try_for_each(|(on, data, _)| group.of(on).all_reduce_in_place(data, Sum)))?;
-    for (_, data, _) in &ranks {
-        assert!(data.read()? == vec![10; 100_000]);
-    }
+    world.each_with(&mut ranks, |comm, (on, data, _)| {
+        let mut graph = comm.capture(|| on.all_reduce_in_place(&mut *data, Sum))?;
+        // SAFETY: the buffer and the collectives are alive, and all ranks replay.
+        (0..2).try_for_each(|_| unsafe { graph.launch() })?;
+        assert!(data.read()? == vec![160; 100_000]);
+        comm.host_barrier()
+    })?;
     Ok(())
 }
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use symfuse::cudarc::driver::{CudaContext, CudaView, DevicePtr, result};
-use symfuse::{Algorithm, CollectiveOptions, Collectives, Max, Sum, group};
+use symfuse::{Algorithm, CollectiveOptions, Collectives, Max, ReduceOp, Sum, group};
 
-use crate::checker::{set_up, small};
+use crate::checker::{kinds, set_up, small};
 use crate::harness::{BOTH, GPU, Outcome, Suite, Target, assert_error, tests};
+use crate::operation::{Combine, Operation};
 
 pub fn register(suite: &mut Suite) {
     tests!(
@@ -15,7 +16,9 @@ pub fn register(suite: &mut Suite) {
         one_thread_drives_a_group,
         a_refused_call_stops_its_group,
         staged_calls_can_be_replayed,
-        calls_only_enqueue
+        calls_only_enqueue,
+        a_group_exchanges_uneven_parts,
+        a_group_may_be_longer_than_the_launch_queue,
     );
     tests!(
         suite,
@@ -23,7 +26,9 @@ pub fn register(suite: &mut Suite) {
         other_streams_are_ordered,
         overlap_and_foreign_streams_are_refused,
         staging_beside_the_stream_is_ordered,
-        another_context_is_refused_and_stays_current
+        another_context_is_refused_and_stays_current,
+        memory_that_cudarc_does_not_track_is_ordered,
+        cudarcs_own_slices_may_be_dropped_at_once,
     );
 }
 
@@ -62,6 +67,10 @@ fn a_refused_call_stops_its_group(target: Target) -> Outcome {
     });
     assert_error(outcome, &["`data` has 3"]);
     assert_eq!(ranks[0].1.read()?, [1; 3]);
+
+    let (second, (first, data, other)) = (set_up::<u32>(&*target.world(2)?, 1)?.remove(0).0, &mut ranks[0]);
+    let outcome = group(|group| group.of(first).send(&*data, 0).and(group.of(&second).recv(other, 0)));
+    assert_error(outcome, &["two `Collectives` of rank 0"]);
     Ok(())
 }
 
@@ -136,6 +145,15 @@ fn overlap_and_foreign_streams_are_refused(target: Target) -> Outcome {
         alias.leak();
         assert_error(outcome, &["`send` at", "overlap"]);
     }
+    // SAFETY: the elements are those of `send`, and the slice is leaked, not freed.
+    let mut alias = unsafe { own.upgrade_device_ptr::<u32>(send.address(), 8) };
+    let outcomes = [on.all_reduce(&send, &mut alias, Sum), on.all_to_all(&send, &mut alias)];
+    alias.leak();
+    let [in_place, all_to_all] = outcomes;
+    in_place?;
+    assert_error(all_to_all, &["overlap"]);
+    let other = context.new_stream()?;
+    assert_error(world.ranks()[0].capture(|| on.on(&other).all_reduce(&send, &mut recv, Sum)), &["leave out `on`"]);
     assert_error(on.on(&context.per_thread_stream()).all_reduce(&send, &mut recv, Sum), &["per-thread stream"]);
 
     recv.write(&[5; 8])?;
@@ -195,5 +213,81 @@ fn another_context_is_refused_and_stays_current(target: Target) -> Outcome {
     on.all_reduce(&send, &mut recv, Sum)?;
     assert_eq!(result::ctx::get_current()?, Some(foreign.cu_ctx()));
     assert_eq!(recv.read()?, [3; 8]);
+    Ok(())
+}
+
+/// Rank `r` sends `r + 1` elements to every rank, itself included, on a stream of its own where there are any.
+fn a_group_exchanges_uneven_parts(target: Target) -> Outcome {
+    target.new_world(3, std::time::Duration::from_secs(20))?.each(|comm| {
+        let (on, mut send, mut recv) =
+            (Collectives::new(comm, &CollectiveOptions::new())?, comm.alloc(3)?, comm.alloc::<u32>(6)?);
+        let stream = comm.stream().map(|own| own.context().new_stream()).transpose()?;
+        send.write(&[comm.rank(); 3])?;
+        // On a GPU this gives the buffer a record, which the split must hand over.
+        drop(recv.cuda_view());
+        group(|group| {
+            let calls = stream.iter().fold(group.of(&on), |calls, stream| calls.on(stream));
+            (0..3).try_fold(recv.slice_mut(..)?, |rest, peer| {
+                let (part, rest) = rest.split_at(peer as usize + 1)?;
+                calls.send(send.slice(..=comm.rank() as usize)?, peer)?;
+                calls.recv(part, peer).map(|()| rest)
+            })
+        })?;
+        assert_eq!(recv.read()?, [0, 1, 1, 2, 2, 2]);
+        assert_error(recv.slice_mut(..)?.split_at(7), &["0..7", "6 elements"]);
+        comm.host_barrier()
+    })?;
+    Ok(())
+}
+
+fn a_group_may_be_longer_than_the_launch_queue(target: Target) -> Outcome {
+    let (world, len) = (target.world(2)?, if target == Target::Cpu { 10_000 } else { 1 << 20 });
+    let mut ranks =
+        world.each(|comm| Ok((Collectives::new(comm, &small(target, Algorithm::Pull))?, comm.alloc::<u32>(len)?)))?;
+    ranks.iter_mut().try_for_each(|(_, data)| data.write(&vec![3; len]))?;
+    group(|group| {
+        ranks.iter_mut().try_for_each(|(on, data)| group.of(on).all_reduce_in_place(data.slice_mut(..)?.staged(), Sum))
+    })?;
+    assert!(ranks[1].1.read()? == vec![6; len]);
+    Ok(())
+}
+
+/// The default stream of a `CudaContext` that has made no other. The copies are long enough to be overtaken.
+fn memory_that_cudarc_does_not_track_is_ordered(target: Target) -> Outcome {
+    const LEN: usize = 32 << 20;
+    let on = set_up::<u32>(&*target.world(1)?, 1)?.remove(0).0;
+    let stream = CudaContext::new(0)?.default_stream();
+    let (ones, mut data) = (stream.clone_htod(&vec![1u32; LEN])?, stream.alloc_zeros::<u32>(LEN)?);
+    on.all_reduce_in_place(&mut data, symfuse::PreMulSum(3))?;
+    stream.context().synchronize()?;
+    (0..20).try_for_each(|_| stream.memcpy_dtod(&ones, &mut data))?;
+    (0..4).try_for_each(|_| on.all_reduce_in_place(&mut data, symfuse::PreMulSum(3)))?;
+    assert_eq!(stream.clone_dtoh(&data.slice(LEN - 4..))?, [81; 4]);
+    Ok(())
+}
+
+/// The pool hands a dropped slice's memory to the next one, which is zeroed.
+fn cudarcs_own_slices_may_be_dropped_at_once(target: Target) -> Outcome {
+    const BLOCK: usize = 1 << 18;
+    target.new_world(2, std::time::Duration::from_secs(10))?.each(|comm| {
+        let (on, rank) = (Collectives::new(comm, &CollectiveOptions::new())?, comm.rank() as usize);
+        let stream = comm.stream().unwrap().context().new_stream()?;
+        for kind in kinds() {
+            let operation = Operation { kind, combine: Combine::Op(ReduceOp::Sum), root: 1 };
+            let [sent, received] = kind.blocks(2).map(|blocks| blocks * BLOCK);
+            let inputs = [1, 5].map(|factor| (0..sent as u32).map(|index| index * factor).collect::<Vec<_>>());
+            let (send, mut recv) = (stream.clone_htod(&inputs[rank])?, stream.alloc_zeros::<u32>(received)?);
+            stream.synchronize()?;
+            comm.host_barrier()?;
+            std::thread::sleep(std::time::Duration::from_millis(5 * rank as u64));
+            operation.call(&on, [rank as u32, 2], Some((&send).into()), (&mut recv).into())?;
+            drop(send);
+            let _reused = stream.alloc_zeros::<u32>(sent)?;
+            comm.host_barrier()?;
+            let expected = operation.expected(&inputs, rank).unwrap_or(vec![0; received]);
+            assert!(stream.clone_dtoh(&recv)? == expected, "{kind:?}");
+        }
+        comm.host_barrier()
+    })?;
     Ok(())
 }

@@ -14,11 +14,12 @@ pub fn write(results: &Results, text: &mut String) -> fmt::Result {
     let staged =
         |message| results.time(message, Contender::NcclPlain) / results.time(message, Contender::SymfuseStaged);
     let messages = |op| results.messages(op).filter(|message| message.element == Element::F32);
-    let mean = |op| geometric_mean(messages(op).map(symmetric));
+    let mean_with = |op, ranks| geometric_mean(messages(op).filter(|message| message.ranks == ranks).map(symmetric));
+    let mean = |op| least(RANKS.into_iter().map(|ranks| mean_with(op, ranks)));
     let measures = [
-        ("All-gather over NCCL at its best: geometric mean", 1.3, mean(Op::AllGather)),
-        ("Reduce-scatter over NCCL at its best: geometric mean", 1.3, mean(Op::ReduceScatter)),
-        ("All-to-all over NCCL at its best: geometric mean", 1.3, mean(Op::AllToAll)),
+        ("All-gather over NCCL at its best: geometric mean, worst rank count", 1.3, mean(Op::AllGather)),
+        ("Reduce-scatter over NCCL at its best: geometric mean, worst rank count", 1.3, mean(Op::ReduceScatter)),
+        ("All-to-all over NCCL at its best: geometric mean, worst rank count", 1.3, mean(Op::AllToAll)),
         (
             "Any operation over NCCL at its best: worst size",
             0.95,

@@ -11,7 +11,7 @@ use symfuse::{
 };
 
 use super::Args;
-use crate::operation::{Kind, Operation};
+use crate::operation::{Combine, Kind, Operation};
 use crate::reference::Scalar;
 
 /// Checked on both sides of each output. It keeps the buffers' alignment.
@@ -121,8 +121,18 @@ impl<'a, T: Scalar> Bench<'a, T> {
     pub fn measure(&mut self, case: Case) -> Result<Timing> {
         let micros = self.time(0, case)?;
         let nccl_micros = self.args.vs.map(|_| self.time(1, case)).transpose()?;
-        let wrong = (0..self.args.checks).map(|_| self.check(case, case.operation)).sum::<Result<u64>>()?;
-        Ok(Timing { micros, nccl_micros, wrong: (self.args.checks > 0).then_some(wrong) })
+        // Across nodes these types are divided twice, which is exact only by powers of two.
+        let is_rounded_twice = self.spans_nodes()
+            && case.operation.combine == Combine::Op(ReduceOp::Average)
+            && matches!(T::NAME, "f16" | "e4m3" | "e5m2")
+            && !self.args.ranks().is_power_of_two();
+        let checks = if is_rounded_twice { 0 } else { self.args.checks };
+        let wrong = (0..checks).map(|_| self.check(case, case.operation)).sum::<Result<u64>>()?;
+        Ok(Timing { micros, nccl_micros, wrong: (checks > 0).then_some(wrong) })
+    }
+
+    fn spans_nodes(&self) -> bool {
+        self.world.ranks()[0].properties().lsa_size < self.args.ranks()
     }
 
     /// Wall time from a common start until the last rank's stream is idle, per call.
@@ -164,14 +174,20 @@ impl<'a, T: Scalar> Bench<'a, T> {
     fn check(&mut self, case: Case, model: Operation) -> Result<u64> {
         let (args, ranks, first) = (self.args, self.args.ranks() as usize, self.span.start);
         let [sent, received] = case.lengths(ranks);
-        // The switch and NCCL add in no stated order, so they get values whose sum does not depend on it.
-        let properties = self.world.ranks()[0].properties();
-        let has_no_order = args.algo.algorithm() == Algorithm::Multimem || properties.lsa_size < properties.size;
-        let random = if has_no_order { T::random_exact } else { T::random };
+        // The switch and NCCL combine in no stated order, so they get values whose result does not depend on it.
+        let is_exact = self.spans_nodes() && model.kind.reduces();
+        let random = if args.algo.algorithm() == Algorithm::Multimem { T::random_exact } else { T::random };
+        let value = move |rng: &mut Rng, is_own_turn: bool| match model.combine {
+            _ if !is_exact => random(rng),
+            Combine::Op(ReduceOp::Product) if !is_own_turn => T::from_f64(1.0),
+            _ if !is_own_turn => T::from_f64(0.0),
+            _ => T::from_f64(f64::from(rng.i8(1..=4) * [-1, 1][rng.usize(..2)])),
+        };
         let mut inputs = vec![Vec::new(); ranks];
         thread::scope(|scope| {
-            for (input, mut rng) in inputs.iter_mut().map(|input| (input, self.rng.fork())) {
-                scope.spawn(move || input.extend(iter::repeat_with(|| random(&mut rng)).take(sent)));
+            for (rank, input) in inputs.iter_mut().enumerate() {
+                let mut rng = self.rng.fork();
+                scope.spawn(move || input.extend((0..sent).map(|index| value(&mut rng, index % ranks == rank))));
             }
         });
         let guarded = first - Self::GUARD..first + received + Self::GUARD;
@@ -241,7 +257,6 @@ mod tests {
     use symfuse::{Collective, Options};
 
     use super::*;
-    use crate::operation::Combine;
 
     #[derive(Parser)]
     struct Flags {

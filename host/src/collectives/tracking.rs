@@ -1,0 +1,117 @@
+//! Ordering a call with the other users of cudarc's memory.
+
+use std::mem;
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+
+use crate::{Result, gpu};
+
+/// cudarc's record of the streams that use some memory.
+pub(super) enum Tracker<'a> {
+    Read(&'a (dyn Readable + Sync)),
+    Write(&'a mut (dyn Writable + Send)),
+}
+
+pub(super) trait Readable {
+    /// `None` for a symmetric buffer that has lent no cudarc view, and so has no record.
+    fn home(&self) -> Option<&Arc<CudaStream>>;
+    fn acquire<'a>(&'a self, stream: &'a CudaStream) -> Option<(u64, SyncOnDrop<'a>)>;
+}
+
+pub(super) trait Writable: Readable {
+    fn acquire_mut<'a>(&'a mut self, stream: &'a CudaStream) -> Option<(u64, SyncOnDrop<'a>)>;
+}
+
+/// Has the memory's later users wait for the call, once it is dropped.
+pub(super) struct InUse<'a> {
+    _record: SyncOnDrop<'a>,
+    /// The memory's stream and the call's, where cudarc does not order them.
+    streams: Option<(Arc<CudaStream>, &'a CudaStream)>,
+}
+
+impl Drop for InUse<'_> {
+    fn drop(&mut self) {
+        self.streams.iter().for_each(|(home, call)| home.context().record_err(home.join(call)));
+    }
+}
+
+impl Tracker<'_> {
+    /// The stream that the memory was made on, and is freed on.
+    pub fn home(&self) -> Option<&Arc<CudaStream>> {
+        match self {
+            Self::Read(memory) => memory.home(),
+            Self::Write(memory) => memory.home(),
+        }
+    }
+
+    /// Tells the address, and has `stream` wait for the memory's other users. With no stream it orders nothing.
+    pub fn acquire<'b>(
+        &'b mut self,
+        gpu: &'b gpu::Device,
+        stream: Option<&'b CudaStream>,
+    ) -> Result<(u64, Option<InUse<'b>>)> {
+        // cudarc keeps no record until a `CudaContext` has made a stream.
+        let is_ordered = |stream: &CudaStream| stream.context().is_managing_stream_synchronization();
+        let home = self.home().filter(|home| stream.is_some_and(|call| !is_ordered(home) || !is_ordered(call)));
+        let streams = home.cloned().zip(stream);
+        if let Some((home, call)) = &streams {
+            gpu.check_stream(home)?;
+            call.join(home)?;
+        }
+        let asker = stream.unwrap_or(gpu.idle_stream());
+        let acquired = match self {
+            Self::Read(memory) => memory.acquire(asker),
+            Self::Write(memory) => memory.acquire_mut(asker),
+        };
+        let Some((address, record)) = acquired else { return Ok((0, None)) };
+        if stream.is_none() {
+            // It would replace the record of a real use.
+            mem::forget(record);
+            return Ok((address, None));
+        }
+        Ok((address, Some(InUse { _record: record, streams })))
+    }
+}
+
+macro_rules! cudarc_memory {
+    ($($type:ty $(, $writable:ident)?;)*) => {$(
+        impl<T> Readable for $type {
+            fn home(&self) -> Option<&Arc<CudaStream>> {
+                Some(self.stream())
+            }
+
+            fn acquire<'a>(&'a self, stream: &'a CudaStream) -> Option<(u64, SyncOnDrop<'a>)> {
+                Some(self.device_ptr(stream))
+            }
+        }
+
+        $(impl<T> $writable for $type {
+            fn acquire_mut<'a>(&'a mut self, stream: &'a CudaStream) -> Option<(u64, SyncOnDrop<'a>)> {
+                Some(self.device_ptr_mut(stream))
+            }
+        })?
+    )*};
+}
+
+cudarc_memory! {
+    CudaSlice<T>, Writable;
+    CudaViewMut<'_, T>, Writable;
+    CudaView<'_, T>;
+}
+
+impl<T> Readable for OnceLock<CudaSlice<T>> {
+    fn home(&self) -> Option<&Arc<CudaStream>> {
+        self.get()?.home()
+    }
+
+    fn acquire<'a>(&'a self, stream: &'a CudaStream) -> Option<(u64, SyncOnDrop<'a>)> {
+        self.get()?.acquire(stream)
+    }
+}
+
+impl<T> Writable for OnceLock<CudaSlice<T>> {
+    fn acquire_mut<'a>(&'a mut self, stream: &'a CudaStream) -> Option<(u64, SyncOnDrop<'a>)> {
+        self.get_mut()?.acquire_mut(stream)
+    }
+}
