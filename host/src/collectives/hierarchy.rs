@@ -4,14 +4,17 @@
 //!
 //! The contract is that of [the moves](super::moves).
 
+use std::iter;
+
 use symfuse_kernels::entries::{FENCED, Parts, TO_ALL};
 
-use super::ReduceOp;
 use super::call::{Collective, Transfer};
+use super::lsa::Lsa;
 use super::moves::{Moves, Side, alone, parts, share_of, shared};
 use super::network::{self, Scope};
 use super::operand::Place;
 use super::operator::Reduction;
+use super::{CALL, ReduceOp};
 use crate::Result;
 
 pub(super) fn has_hierarchy(collective: Collective) -> bool {
@@ -23,6 +26,26 @@ pub(super) fn has_hierarchy(collective: Collective) -> bool {
 pub(super) fn at_each_level(by: Reduction) -> (Reduction, bool) {
     let divides = by.op == ReduceOp::Average && !matches!(by.element, "f16" | "e4m3" | "e5m2");
     (Reduction { op: if divides { ReduceOp::Sum } else { by.op }, scalar: None, ..by }, divides)
+}
+
+/// NCCL connects ranks in the first call of each of its algorithms, and may wait for the GPU then. In
+/// a collective, a rank that shares the GPU could be waiting there for this one's next launch.
+/// So the set-up makes calls of every size that NCCL might treat differently.
+pub(super) fn connect_rail(lsa: &Lsa) -> Result<()> {
+    let ([send, recv], longest) = (lsa.staging.slots(0), lsa.staging.piece(lsa.nodes()));
+    let sum = Reduction::of::<u8>(ReduceOp::Sum);
+    let sizes = iter::successors(Some(longest), |&bytes| (bytes >= 8).then_some(bytes / 8));
+    for bytes in sizes {
+        for (collective, reduction) in
+            [(Collective::AllReduce, Some(sum)), (Collective::ReduceScatter, Some(sum)), (Collective::AllGather, None)]
+        {
+            let transfer = Transfer { send: Some(send), recv: Some(recv), bytes, reduction, root: 0, in_place: false };
+            // SAFETY: a slot holds a block for each node, and all ranks are here.
+            unsafe { network::collective(&lsa.rank, Scope::Rail, collective, &transfer, None) }?;
+        }
+    }
+    lsa.rank.as_gpu().map_or(Ok(()), |gpu| gpu.await_nccl(CALL))?;
+    lsa.rank.synchronize()
 }
 
 impl Moves<'_> {

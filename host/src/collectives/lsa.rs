@@ -7,6 +7,7 @@ use symfuse_kernels::abi;
 use super::call::{Collective, Transfer};
 use super::hierarchy::{at_each_level, has_hierarchy};
 use super::kernels::Kernels;
+use super::moves::reduction_of;
 use super::staging::Staging;
 use super::tuning::{self, FULL_BLOCK, Limits, Plan};
 use super::{Algorithm, CALL, CollectiveOptions};
@@ -88,7 +89,8 @@ impl Lsa {
 
     /// Loads every kernel that the call may need on any rank, and checks its grid.
     pub fn prepare(&self, collective: Collective, transfer: &Transfer) -> Result<()> {
-        let (plan, reduction) = (self.plan(collective, transfer.bytes), transfer.reduction);
+        let plan = self.plan(collective, transfer.bytes);
+        let reduction = reduction_of(collective, plan, transfer);
         let (multimem, grid) = (plan.algorithm == Algorithm::Multimem, plan.grid());
         if multimem && collective != Collective::AllReduce {
             return Err(Error::Unsupported(format!("the switch does no {collective:?}; use the LSA algorithm")));

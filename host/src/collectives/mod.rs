@@ -81,7 +81,11 @@ impl Collectives {
         let algorithm = if is_left_to_nccl { Algorithm::Nccl } else { options.algorithm };
         rank.agree(CALL, "the algorithm's code", Ok(algorithm as u64))?;
         let lsa = (algorithm != Algorithm::Nccl).then(|| Lsa::new(comm, options).map(Box::new)).transpose();
-        Ok(Self { lsa: rank.all_succeed(CALL, lsa)?, algorithm, rank: rank.clone(), turn: Mutex::default() })
+        let lsa = rank.all_succeed(CALL, lsa)?;
+        if let Some(lsa) = lsa.as_deref().filter(|lsa| lsa.nodes() > 1) {
+            rank.all_succeed(CALL, hierarchy::connect_rail(lsa))?;
+        }
+        Ok(Self { lsa, algorithm, rank: rank.clone(), turn: Mutex::default() })
     }
 
     /// The algorithm that was asked for, or [`Algorithm::Nccl`] if [`or_nccl`](CollectiveOptions::or_nccl) took effect

@@ -10,12 +10,12 @@ use cudarc::driver::CudaStream;
 use symfuse_kernels::entries::{EVERY_RANK, FENCED, Parts, Pull, Push, SHARED, TO_ALL};
 use symfuse_kernels::{SymPtr, Team, Window, abi};
 
-use super::Algorithm;
-use super::call::Collective;
+use super::call::{Collective, Transfer};
 use super::lsa::Lsa;
 use super::operand::Place;
 use super::operator::Reduction;
 use super::tuning::Plan;
+use super::{Algorithm, ReduceOp};
 use crate::{Args, Error, Function, Result};
 
 /// Shares start at multiples of this.
@@ -37,6 +37,12 @@ pub(super) struct Moves<'a> {
     pub stream: Option<&'a CudaStream>,
     pub reduction: Option<Reduction>,
     pub root: u32,
+}
+
+/// What the kernels reduce by. A broadcast in two shots is the sum of the root's bytes and the others' zeros.
+pub(super) fn reduction_of(collective: Collective, plan: Plan, transfer: &Transfer) -> Option<Reduction> {
+    let is_a_sum = (collective, plan.algorithm) == (Collective::Broadcast, Algorithm::TwoShot);
+    transfer.reduction.or(is_a_sum.then(|| Reduction::of::<u8>(ReduceOp::Sum)))
 }
 
 /// Any address, as a window of one rank.
@@ -102,8 +108,9 @@ impl Moves<'_> {
     pub unsafe fn push(&self, collective: Collective, from: Side, to: Side, unwanted: Place, bytes: u64) -> Result<()> {
         let [send_blocks, recv_blocks] = collective.blocks(self.team().size());
         let step = |side: Side, blocks: u32| if blocks > 1 { side.step } else { 0 };
+        let adds_nothing = collective == Collective::Broadcast && self.reduction.is_some() && !self.is_root();
         let args = Push {
-            from: from.place.address,
+            from: if adds_nothing { self.lsa.staging.zeros() } else { from.place.address },
             to: to.place.address,
             count: self.count(bytes),
             from_step: step(from, send_blocks),

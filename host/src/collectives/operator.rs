@@ -108,7 +108,7 @@ pub struct Reduction {
 }
 
 impl Reduction {
-    fn of<E: Element>(op: ReduceOp) -> Self {
+    pub(super) fn of<E: Element>(op: ReduceOp) -> Self {
         Self { op, element: E::NAME, element_bytes: size_of::<E>(), scalar: None }
     }
 

@@ -11,7 +11,7 @@ pub enum Algorithm {
     Lsa,
     /// Each rank pushes its data to the others' mailboxes, with no barrier. It suits the smallest messages.
     OneShot,
-    /// In an all-reduce or a reduce, each rank is pushed a share, reduces it and pushes the result back. The
+    /// In an all-reduce, a reduce or a broadcast, each rank is pushed a share, reduces it and pushes the result back. The
     /// other collectives need one shot only.
     TwoShot,
     /// Between two barriers, the ranks load from and store to each other's buffers. It moves the fewest bytes.

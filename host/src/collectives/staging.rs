@@ -10,7 +10,7 @@ use cudarc::driver::CudaStream;
 
 use super::call::{Collective, Transfer};
 use super::lsa::Lsa;
-use super::moves::{Moves, Side};
+use super::moves::{Moves, Side, reduction_of};
 use super::operand::Place;
 use crate::error::require;
 use crate::{Backend, Communicator, Result, SymBuffer, SymView};
@@ -18,6 +18,8 @@ use crate::{Backend, Communicator, Result, SymBuffer, SymView};
 /// Staged blocks start at multiples of this.
 const ALIGNMENT: u64 = 512;
 const SLOTS: u64 = 4;
+/// The memory starts with this many bytes that stay zero.
+const ZEROS: u64 = 512 << 10;
 
 pub(super) struct Staging {
     memory: SymBuffer<u8>,
@@ -30,7 +32,7 @@ impl Staging {
     pub fn new(comm: &Communicator, bytes: usize) -> Result<Self> {
         let (ranks, least) = (comm.size(), (SLOTS * ALIGNMENT) as usize * comm.size() as usize);
         require!(bytes >= least, "`staging_bytes` is {bytes}; {ranks} ranks need at least {least}");
-        let memory = comm.alloc(bytes)?;
+        let memory = comm.alloc(bytes.saturating_add(ZEROS as usize))?;
         let has_own_gpu = matches!(comm.properties().backend, Backend::Gpu { ranks_on_device: 1, .. });
         let copy_stream = comm.stream().filter(|_| has_own_gpu).map(|own| own.context().new_stream()).transpose()?;
         Ok(Self { memory, copy_stream })
@@ -40,9 +42,13 @@ impl Staging {
         self.memory.len()
     }
 
+    pub fn zeros(&self) -> u64 {
+        self.memory.address()
+    }
+
     /// The most bytes of each of `blocks` blocks that a slot holds.
     pub fn piece(&self, blocks: u32) -> u64 {
-        self.bytes() as u64 / SLOTS / u64::from(blocks) / ALIGNMENT * ALIGNMENT
+        (self.bytes() as u64 - ZEROS) / SLOTS / u64::from(blocks) / ALIGNMENT * ALIGNMENT
     }
 
     /// About the most launches of a call.
@@ -54,7 +60,7 @@ impl Staging {
     pub fn slots(&self, piece: u64) -> [Place; 2] {
         let view = SymView::from(&self.memory);
         let start = Place { address: view.address(), shared: Some(view.sym_ptr()) };
-        [0, 2].map(|first| start.at((first + piece % 2) * self.piece(1)))
+        [0, 2].map(|first| start.at(ZEROS + (first + piece % 2) * self.piece(1)))
     }
 }
 
@@ -71,15 +77,18 @@ pub(super) struct Pipeline<'a> {
 
 impl<'a> Pipeline<'a> {
     pub fn new(lsa: &'a Lsa, collective: Collective, transfer: &'a Transfer, stream: Option<&'a CudaStream>) -> Self {
-        let &Transfer { send, recv, bytes, reduction, root, .. } = transfer;
+        let &Transfer { send, recv, bytes, root, .. } = transfer;
         let (plan, blocks) = (lsa.plan(collective, bytes), collective.blocks(lsa.rank.properties.size));
+        let reduction = reduction_of(collective, plan, transfer);
         let is_plain = |place: Option<Place>| place.is_none_or(|place| place.shared.is_none());
         let [shares_send, shares_recv] = if plan.pushes() { [false; 2] } else { shared_sides(collective) };
         let is_scaled = reduction.is_some_and(|by| by.scalar.is_some());
         let is_staged = [is_scaled || shares_send && is_plain(send), shares_recv && is_plain(recv)];
 
-        let piece = if is_staged != [false; 2] || plan.pushes() && collective.root_only() != [false; 2] {
-            // In a push every rank sends and receives, so slots stand in for the buffers that only the root has.
+        let piece = if plan.pushes() && collective.root_only() != [false; 2] {
+            // Every rank sends and receives, so slots and zeros stand in for the buffers that only the root has.
+            lsa.staging.piece(blocks[0].max(blocks[1])).min(ZEROS)
+        } else if is_staged != [false; 2] {
             lsa.staging.piece(blocks[0].max(blocks[1]))
         } else if lsa.nodes() > 1 && collective != Collective::AllReduce {
             lsa.staging.piece(lsa.nodes())

@@ -25,6 +25,8 @@ const TABLE: [Row; 4] = [
 
 /// The largest message for two shots. Beyond it the packets' doubled bytes cost more than a pull's trips.
 const TWO_SHOTS: u64 = 512 * KIB;
+/// A pull that the root does alone is slower, so there two shots last at least this far.
+const ROOTED_TWO_SHOTS: u64 = 256 * KIB;
 /// The most threads per block that leave the kernels all the registers they want.
 pub const FULL_BLOCK: u32 = 512;
 /// A call is spread over more blocks before they get more threads than this.
@@ -69,10 +71,11 @@ pub fn plan(options: &CollectiveOptions, limits: Limits, collective: Collective,
     let row = &TABLE[TABLE.partition_point(|row| row.ranks < ranks)];
     let (two_shots, pull_threads) =
         if limits.on_one_gpu { (row.one_gpu_two_shots, row.one_gpu_threads) } else { (TWO_SHOTS, FULL_BLOCK) };
-    let has_two_shots = matches!(collective, Collective::AllReduce | Collective::Reduce);
+    let is_relayed = matches!(collective, Collective::Broadcast | Collective::Reduce);
+    let has_two_shots = is_relayed || collective == Collective::AllReduce;
     // Pushing a block for or from each rank is half a two-shot all-reduce of them all.
-    let one_shot =
-        if has_two_shots || collective == Collective::Broadcast { row.one_shot } else { 2 * two_shots / wide };
+    let one_shot = if has_two_shots { row.one_shot } else { 2 * two_shots / wide };
+    let two_shots = if is_relayed { two_shots.max(ROOTED_TWO_SHOTS) } else { two_shots };
     let algorithm = match options.algorithm {
         Algorithm::Lsa if bytes <= one_shot => Algorithm::OneShot,
         Algorithm::Lsa if has_two_shots && bytes <= two_shots => Algorithm::TwoShot,

@@ -244,6 +244,11 @@ impl Device {
         })
     }
 
+    /// Waits for the rank's stream, and aborts the communicator at the timeout.
+    pub fn await_nccl(&self, call: &'static str) -> Result<()> {
+        self.member().await_nccl(call)
+    }
+
     /// Meets the ranks of other processes. If one is missing, the communicator is aborted.
     pub fn exchange(&self, words: Words, ranks: u32, call: &'static str) -> Result<Vec<Words>> {
         let stream = self.stream();

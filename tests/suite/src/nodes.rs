@@ -15,7 +15,12 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn nodes(target: Target, ranks: usize, ranks_per_node: u32) -> Outcome<World> {
-    target.world_with(ranks, &Options::new().timeout(Duration::from_secs(30)).ranks_per_node(ranks_per_node))
+    target.world_with(
+        ranks,
+        &Options::new()
+            .timeout(Duration::from_secs(if target == Target::Cpu { 60 } else { 10 }))
+            .ranks_per_node(ranks_per_node),
+    )
 }
 
 /// Every operation and form, and then the operators that need care across nodes.
