@@ -153,9 +153,8 @@ pub fn small(target: Target, algorithm: Algorithm) -> CollectiveOptions {
     if target == Target::Cpu { options.block_threads(32) } else { options }
 }
 
-pub fn set_up<T: symfuse::Plain>(
-    world: &World,
-    len: usize,
-) -> symfuse::Result<Vec<(Collectives, SymBuffer<T>, SymBuffer<T>)>> {
+type WithBuffers<T> = (Collectives, SymBuffer<T>, SymBuffer<T>);
+
+pub fn set_up<T: symfuse::Plain>(world: &World, len: usize) -> symfuse::Result<Vec<WithBuffers<T>>> {
     world.each(|comm| Ok((Collectives::new(comm, &CollectiveOptions::new())?, comm.alloc(len)?, comm.alloc(len)?)))
 }

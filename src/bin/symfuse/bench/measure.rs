@@ -266,7 +266,7 @@ mod tests {
 
     #[test]
     fn a_wrong_result_is_counted_on_every_rank() {
-        let args = Flags::parse_from(["bench", "-b", "400", "-e", "400", "--block-threads", "32"]).args;
+        let args = Flags::parse_from(["bench", "--ranks", "3", "-b", "400", "-e", "400", "--block-threads", "32"]).args;
         let world = World::cpu(3, &Options::new()).unwrap();
         let mut bench = Bench::<f32>::new(&world, &args).unwrap();
         let [max, min] = [ReduceOp::Max, ReduceOp::Min].map(|op| Operation {
