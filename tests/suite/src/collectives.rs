@@ -37,6 +37,10 @@ fn every_operation_on_every_buffer(target: Target) -> Outcome {
                 (by_size, &[70_000]),
             ] {
                 let mut checker = Checker::new(comm, options, counts[counts.len() - 1], awkward::<bf16>)?;
+                // It leaves data in the staging memory, which later calls must not take for zeros.
+                let scaled =
+                    Operation { kind: Kind::Collective(Collective::AllReduce), combine: Combine::PreMulSum, root: 0 };
+                checker.check(scaled, counts[counts.len() - 1], false, [false; 2])?;
                 for (kind, (&count, root)) in
                     kinds().flat_map(|kind| counts.iter().zip(0..).map(move |call| (kind, call)))
                 {
