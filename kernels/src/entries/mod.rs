@@ -74,11 +74,12 @@ fn average(comm: &DevComm) -> SumOver {
 }
 
 // Signed sums and products have the bits of unsigned ones, and use their entries. Converting fp8 in
-// software leaves too few registers for the default unroll, and the rarer operators take less to
-// save code and build time.
+// software leaves too few registers for the default unroll, and so does widening e5m2. The rarer
+// operators take less to save code and build time.
 operators! {
     sum: "sum", |_| Sum, 16, [f32 f64 f16 bf16 u8 u16 u32 u64];
-    sum_fp8: "sum", |_| Sum, if cfg!(symfuse_lacks = "fp8") { 8 } else { 16 }, [e4m3 e5m2];
+    sum_e4m3: "sum", |_| Sum, if cfg!(symfuse_lacks = "fp8") { 8 } else { 16 }, [e4m3];
+    sum_e5m2: "sum", |_| Sum, if cfg!(symfuse_lacks = "fp8") { 8 } else { 12 }, [e5m2];
     product: "product", |_| Product, 8, [f32 f64 f16 bf16 e4m3 e5m2 u8 u16 u32 u64];
     min: "min", |_| Min, 8, [f32 f64 f16 bf16 e4m3 e5m2 u8 u16 u32 u64 i8 i16 i32 i64];
     max: "max", |_| Max, 8, [f32 f64 f16 bf16 e4m3 e5m2 u8 u16 u32 u64 i8 i16 i32 i64];

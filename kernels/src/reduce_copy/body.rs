@@ -133,19 +133,10 @@ where
         let mut results = [Pack::default(); MAX_UNROLL];
         // SAFETY: loads and stores are of packs that a tile has, which are in the body.
         unsafe {
-            if const { Shape::<C, A, WIDTH>::LOADS_FIRST } {
-                self.load::<A, WIDTH>(&mut loaded, tile, 0, 0);
-            }
+            self.load::<A, WIDTH>(&mut loaded, tile, 0, 0);
             while tile.has(0) {
                 thread::keep_rolled();
-                if const { !Shape::<C, A, WIDTH>::LOADS_FIRST } {
-                    self.load::<A, WIDTH>(&mut loaded, tile, 0, 0);
-                }
                 self.reduce::<A, WIDTH>(&mut loaded, tile, &mut results);
-                // Finishing the results before the next loads frees the registers for those.
-                unrolled!(pack < Shape::<C, A, WIDTH>::PACKS => {
-                    results[pack] = Pack(results[pack].map(thread::pinned_32));
-                });
                 let next = Tile::new(tile.offset + step, range.end);
                 if const { Shape::<C, A, WIDTH>::LOADS_FIRST } {
                     self.load::<A, WIDTH>(&mut loaded, next, 0, 0);
@@ -160,7 +151,9 @@ where
                         });
                     },
                 );
-
+                if const { !Shape::<C, A, WIDTH>::LOADS_FIRST } {
+                    self.load::<A, WIDTH>(&mut loaded, next, 0, 0);
+                }
                 tile = next;
             }
         }
@@ -183,9 +176,7 @@ where
         });
         unrolled!(slot < Shape::<C, A, WIDTH>::SOURCES => {
             let index = first + slot as u32;
-            let is_a_source = slot == from || slot < Shape::<C, A, WIDTH>::CERTAIN || index < self.sources.count();
-            // The branch on the tile also keeps the assembler from lifting these loads over the last fold.
-            if tile.has(0) && slot >= from && is_a_source {
+            if slot == from || slot > from && (slot < Shape::<C, A, WIDTH>::CERTAIN || index < self.sources.count()) {
                 let source = self.sources.get(index).pinned_at(tile.offset);
                 unrolled!(pack < Shape::<C, A, WIDTH>::PACKS => {
                     if tile.has(pack) {
@@ -228,7 +219,10 @@ where
             // SAFETY: the same tile, and the first reused slot stands for a source.
             unsafe { self.load::<A, WIDTH>(loaded, tile, first, reused) };
         }
-        unrolled!(pack < Shape::<C, A, WIDTH>::PACKS => { results[pack] = self.op.finish(sums[pack]) });
+        // Narrowing before the next loads frees the wide registers for them.
+        unrolled!(pack < Shape::<C, A, WIDTH>::PACKS => {
+            results[pack] = Pack(self.op.finish(sums[pack]).map(thread::pinned_32));
+        });
     }
 
     /// Folds the loaded `slots` into `sums`. Slot 0 stands for source `first`.

@@ -1,6 +1,7 @@
 //! What the PTX and the machine code must look like. These need no GPU, only ptxas and cuobjdump.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
@@ -16,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     suite.add_once("code::packets_have_system_scope", packets_have_system_scope);
     suite.add_once("code::no_ready_made_kernel_can_panic", no_ready_made_kernel_can_panic);
     suite.add_once("code::a_call_keeps_its_footprint", a_call_keeps_its_footprint);
+    suite.add_once("code::a_tile_is_loaded_before_it_is_folded", a_tile_is_loaded_before_it_is_folded);
     suite.add_once("code::checks_cost_nothing_when_off", checks_cost_nothing_when_off);
     suite.add_once("code::test_kernels_assemble", test_kernels_assemble);
     for arch in READY_MADE_PTX.archs() {
@@ -44,7 +46,7 @@ fn tool(command: &mut Command) -> Outcome<String> {
 }
 
 /// Assembles one architecture's part, and hands the cubin's path to `then`.
-fn assemble<R>(ptx: Ptx, arch: &str, then: impl FnOnce(&std::path::Path) -> Outcome<R>) -> Outcome<R> {
+fn assemble<R>(ptx: Ptx, arch: &str, then: impl FnOnce(&Path) -> Outcome<R>) -> Outcome<R> {
     let folder = tempfile::tempdir()?;
     let [source, cubin] = ["kernels.ptx", "kernels.cubin"].map(|name| folder.path().join(name));
     fs::write(&source, ptx.text(arch).unwrap())?;
@@ -89,8 +91,8 @@ fn sums_are_vectorised_in_registers(arch: &'static str) -> Outcome {
         let count = |prefix: &str| {
             opcodes[&format!("pull_sum_{element}")].iter().filter(|opcode| opcode.starts_with(prefix)).count()
         };
-        // On sm_80 the fp8 sums have half the unroll.
-        let (loads, stores) = if arch == "sm_80" && matches!(element, "e4m3" | "e5m2") { (16, 4) } else { (32, 8) };
+        // These have a smaller unroll.
+        let (loads, stores) = if element == "e5m2" || (arch, element) == ("sm_80", "e4m3") { (16, 4) } else { (32, 8) };
         assert!(
             count("LDG.E.128") >= loads && count("STG.E.128") >= stores,
             "{element} does not move 16 bytes at a time"
@@ -185,6 +187,17 @@ fn a_call_keeps_its_footprint() -> Outcome {
             assert_eq!([amount("STACK:")?, amount("SHARED:")?], [0, 0], "{name} spills, or takes shared memory");
         }
     }
+    Ok(())
+}
+
+/// The assembler may put a fold among the loads, which then take two trips to memory instead of one.
+fn a_tile_is_loaded_before_it_is_folded() -> Outcome {
+    let dump = |cubin: &Path| tool(Command::new("cuobjdump").args(["-sass", "-fun", "sum_copy_f32"]).arg(cubin));
+    let opcodes: Vec<_> = assemble(BENCHMARK_PTX, "sm_90", dump)?.lines().filter_map(opcode).collect();
+    let runs = opcodes.split(|opcode| opcode.starts_with("FADD") || opcode.starts_with("STG"));
+    let full_runs = runs.filter(|run| run.iter().filter(|opcode| opcode.starts_with("LDG.E.128")).count() >= 16);
+    // The copy has one, and eight sources have one for the first tile and one for the others.
+    assert!(full_runs.count() >= 3);
     Ok(())
 }
 
