@@ -38,6 +38,7 @@ gpu-bundle: rust-src $(FATBINS)
 	rm -rf gpu-bundle && mkdir gpu-bundle
 	for program in symfuse symfuse-tests symfuse-benchmarks; do \
 		strip -o gpu-bundle/$$program $(TARGET)/release/$$program; done
+	xz --x86 --lzma2=preset=9 gpu-bundle/symfuse-tests
 	cp $(FATBINS) gpu-bundle/
 	cp scripts/run-gpu-bundle gpu-bundle/run
 	@du -sh gpu-bundle

@@ -198,7 +198,10 @@ fn bad_flags_are_named_and_nothing_is_written() {
 #[test]
 fn ptx_writes_one_architecture_or_all() {
     let folder = tempfile::tempdir().unwrap();
-    assert_eq!(stdout_in(folder.path(), "ptx --arch sm_90 --out new/one"), "new/one/symfuse.sm_90.ptx\n");
+    assert_eq!(
+        stdout_in(folder.path(), "ptx --arch sm_90 --out new/one"),
+        "new/one/symfuse.sm_90.ptx\nnew/one/symfuse_fused.sm_90.ptx\n"
+    );
     stdout_in(folder.path(), "ptx --out all");
     for arch in ["sm_80", "sm_90", "sm_100f"] {
         let text = fs::read_to_string(folder.path().join(format!("all/symfuse.{arch}.ptx"))).unwrap();
@@ -231,4 +234,19 @@ fn info_says_why_nccl_cannot_be_used() {
     assert!(rustc.status().unwrap().success());
     let old = stdout_in(folder.path(), "info --nccl ./libnccl.so.2");
     assert!(old.contains("needs NCCL 2.28.9 or later, and 2.27.5 is loaded"), "{old}");
+}
+
+#[test]
+fn the_fused_norm_is_timed_and_checked() {
+    let folder = tempfile::tempdir().unwrap();
+    let command = "bench all-reduce-rmsnorm --backend cpu --ranks 3 --tokens 1,5 --hidden 300 -d half --fp8 per-token";
+    let table = stdout_in(folder.path(), &format!("{command} -J out.json"));
+    let rows = table.lines().filter(|line| !line.starts_with('#')).map(|line| Vec::from_iter(line.split_whitespace()));
+    assert_eq!(Vec::from_iter(rows.map(|row| [row[0], row[1], row[3]])), [["1", "300", "0"], ["5", "300", "0"]]);
+    assert!(table.contains("Over unfused: geometric mean"));
+    assert!(fs::read_to_string(folder.path().join("out.json")).unwrap().contains(r#""tokens": 5"#));
+    for (flags, words) in [("--hidden 32769", "--hidden"), ("--tokens 0", "--tokens"), ("--vs nccl", "needs a GPU")] {
+        let output = symfuse(folder.path(), &format!("bench all-reduce-rmsnorm --backend cpu {flags}"));
+        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{flags}");
+    }
 }

@@ -20,6 +20,7 @@ pub struct Requirements {
     pub(crate) barriers: u32,
     pub(crate) multimem: bool,
     mailbox_threads: u32,
+    board_slots: u32,
     pub(crate) headers: Option<Version>,
 }
 
@@ -35,6 +36,12 @@ impl Requirements {
     /// threads of a group move data. Each takes 64 bytes per thread and LSA rank.
     pub fn mailboxes(self, threads: u32) -> Self {
         Self { mailbox_threads: threads, ..self }
+    }
+
+    /// Gives each rank a [`Board`](symfuse_kernels::Board) of up to 65,536 `slots`. A kernel that opens
+    /// it wipes 16 bytes for each.
+    pub fn board(self, slots: u32) -> Self {
+        Self { board_slots: slots, ..self }
     }
 
     /// Whether kernels get the LSA team's multicast group.
@@ -64,6 +71,7 @@ pub(crate) struct Resources {
 pub struct DeviceCommunicator {
     handle: DevComm,
     resources: Resources,
+    /// The board follows them.
     pub(crate) mailboxes: Option<SymBuffer<u8>>,
     pub(crate) rank: Arc<Rank>,
 }
@@ -78,7 +86,8 @@ impl Communicator {
     #[doc(alias = "ncclDevCommCreate")]
     pub fn device_communicator(&self, requirements: Requirements) -> Result<DeviceCommunicator> {
         const CALL: &str = "device_communicator";
-        let (rank, Requirements { barriers, multimem, mailbox_threads, headers }) = (&self.rank, requirements);
+        let (rank, Requirements { barriers, multimem, mailbox_threads, board_slots, headers }) =
+            (&self.rank, requirements);
         let checked = || {
             require!(barriers <= MAX_BARRIERS, "{barriers} barriers are too many; the limit is {MAX_BARRIERS}");
             require!(
@@ -89,6 +98,11 @@ impl Communicator {
                 mailbox_threads == 0 || barriers > 0,
                 "there is one mailbox per barrier, and no barrier; ask for some"
             );
+            require!(board_slots <= 1 << 16, "a board of {board_slots} slots is too large; the limit is 65536");
+            require!(
+                board_slots == 0 || barriers > 0,
+                "a board's blocks must run together; ask for a barrier for each"
+            );
             rank.require_device_api()?;
             if let (Some(headers), Backend::Gpu { nccl, .. }) = (headers, rank.properties.backend) {
                 nccl.at_least(headers, "a kernel built with these headers")?;
@@ -98,6 +112,7 @@ impl Communicator {
         rank.begin_set_up(CALL, "the number of barriers", checked())?;
         rank.agree(CALL, "multimem", Ok(multimem.into()))?;
         rank.agree(CALL, "the mailboxes' number of threads", Ok(mailbox_threads.into()))?;
+        rank.agree(CALL, "the board's number of slots", Ok(board_slots.into()))?;
         rank.agree(CALL, "the headers' version code", Ok(headers.map_or(0, Version::code).into()))?;
         let resources = match &rank.device {
             Device::Gpu(gpu) => gpu.create_resources(&rank.properties, requirements),
@@ -109,7 +124,9 @@ impl Communicator {
         }
         let mailbox_threads = mailbox_threads.next_multiple_of(abi::MAILBOX_ROW_LANES);
         let mailbox_bytes = barriers as usize * abi::mailbox_bytes(mailbox_threads, rank.properties.lsa_size) as usize;
-        let mailboxes = (mailbox_threads > 0).then(|| self.alloc(mailbox_bytes)).transpose()?;
+        let mailboxes = (mailbox_threads > 0 || board_slots > 0)
+            .then(|| self.alloc(mailbox_bytes + abi::board_bytes(board_slots) as usize))
+            .transpose()?;
         let handle = bytemuck::must_cast(abi::DevComm {
             // All windows of a communicator have one stride.
             mailbox_base: mailboxes.as_ref().map_or(0, SymBuffer::flat_base),
@@ -123,7 +140,7 @@ impl Communicator {
             barriers,
             mailbox_threads,
             small_grid: rank.as_gpu().map_or(0, |gpu| gpu.overlap().small_grid),
-            reserved: 0,
+            board_slots,
         });
         Ok(DeviceCommunicator { handle, resources, mailboxes, rank: rank.clone() })
     }

@@ -42,7 +42,15 @@ macro_rules! tuples {
 
 tuples!(A B C D E F G H I J K L);
 
-/// A kernel that is ready to launch on one rank.
+/// A kernel that is ready to launch on one rank. An argument of the wrong type does not compile:
+///
+/// ```compile_fail,E0308
+/// # use symfuse_host::*;
+/// # use symfuse_kernels::SymPtr;
+/// # fn refused(function: Function<(SymPtr<f32>,)>, on: &DeviceCommunicator, data: SymBuffer<u8>) -> Result<()> {
+/// unsafe { function.launch(on, Grid::new(1, 32), (data.sym_ptr(),)) }
+/// # }
+/// ```
 pub struct Function<A> {
     kernel: Kernel<A>,
     max_threads: u32,
@@ -103,7 +111,7 @@ impl<A: Args> Function<A> {
                     &*gpu.settled_stream()?,
                     dev_comm,
                     grid,
-                    gpu.overlap().has_room_for(grid.totals()?.0),
+                    gpu.overlap().has_room_for(grid.totals()?.0, grid.barriers != Some(0)),
                     args,
                 )
             },
@@ -139,19 +147,23 @@ impl<A: Args> Function<A> {
         unsafe { self.enqueue(stream, dev_comm, grid, gpu.overlap().has_room_for_any(), args) }
     }
 
-    /// How many blocks of `threads` threads each rank can have running while all others do too.
+    /// How many blocks of `threads` threads and no shared memory each rank can have running while all others do too.
     /// The CPU back end has no limit.
     ///
     /// # Errors
     ///
     /// If the kernel cannot have such blocks.
     pub fn resident_blocks(&self, threads: u32) -> Result<u32> {
+        self.resident_blocks_with(threads, 0)
+    }
+
+    fn resident_blocks_with(&self, threads: u32, shared_bytes: u32) -> Result<u32> {
         let (name, limit) = (self.kernel.name(), self.max_threads);
         require!(
             (1..=limit).contains(&threads),
             "`{name}` takes blocks of 1 to {limit} threads, not {threads}; for larger ones raise its `#[max_threads]`"
         );
-        self.entry.as_ref().map_or(Ok(u32::MAX), |entry| entry.resident_blocks(threads))
+        self.entry.as_ref().map_or(Ok(u32::MAX), |entry| entry.resident_blocks(threads, shared_bytes))
     }
 
     pub(crate) fn check(&self, dev_comm: &DeviceCommunicator, grid: Grid) -> Result<()> {
@@ -165,7 +177,7 @@ impl<A: Args> Function<A> {
         if needed > available {
             return Err(Error::TooFewBarriers { needed, available });
         }
-        let limit = self.resident_blocks(threads)?;
+        let limit = self.resident_blocks_with(threads, grid.shared_bytes)?;
         if let Some(entry) = self.entry.as_ref().filter(|_| needed > 0 && blocks > limit) {
             return Err(Error::NotResident { blocks, threads, ranks: entry.ranks_on_device, limit });
         }

@@ -47,8 +47,8 @@ mod world;
 
 pub use buffer::{Plain, SymBuffer};
 pub use collectives::{
-    Algorithm, Average, Calls, Collective, CollectiveOptions, Collectives, Group, Input, Operator, Output, Plan,
-    PreMulSum, ReduceOp, group,
+    Algorithm, Average, Calls, Collective, CollectiveOptions, Collectives, Gradient, Group, Input, NormElement, Normed,
+    Operator, Output, Plan, PreMulSum, ReduceOp, group,
 };
 pub use communicator::{Backend, Communicator, Properties};
 pub use cpu::Traffic;
@@ -63,7 +63,7 @@ pub use launcher::Launcher;
 pub use nccl::{UniqueId, Version, nccl_version};
 pub use num_complex::Complex;
 pub use options::Options;
-pub use ptx::{Ptx, READY_MADE_PTX};
+pub use ptx::{FUSED_PTX, Ptx, READY_MADE_PTX};
 pub use symfuse_kernels::{Max, Min, Product, Sum};
 pub use view::{SymView, SymViewMut};
 pub use world::World;

@@ -14,8 +14,11 @@ macro_rules! include_ptx {
     };
 }
 
-/// The ready-made kernels, for every architecture.
+/// The kernels of the plain collectives, for every architecture.
 pub static READY_MADE_PTX: Ptx = include_ptx!("symfuse");
+
+/// The ready-made fused kernels, for sm_80 and sm_90. Later GPUs run those of sm_90.
+pub static FUSED_PTX: Ptx = include_ptx!("fused");
 
 const ENTRY: &str = "\n.visible .entry ";
 

@@ -3,6 +3,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+pub use crate::arch::inlined;
+
 /// The first 32 bytes of what an `ncclWindow_t` points to, the same in every NCCL version.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -78,7 +80,7 @@ pub struct DevComm {
     pub mailbox_threads: u32,
     /// A grid of up to this many blocks leaves room on the GPU for the next kernel to start early.
     pub small_grid: u32,
-    pub reserved: u32,
+    pub board_slots: u32,
 }
 
 impl DevComm {
@@ -93,6 +95,19 @@ impl DevComm {
     pub fn mailbox(&self, index: u32, lsa_size: u32) -> u64 {
         self.mailbox_base + u64::from(index) * u64::from(mailbox_bytes(self.mailbox_threads, lsa_size))
     }
+
+    /// The address of this rank's board, which follows its mailboxes. Its first word is its counter.
+    #[inline(always)]
+    pub fn board(&self) -> u64 {
+        self.resources.on_rank(self.mailbox(self.barriers, self.resources.lsa_size), self.resources.lsa_rank)
+    }
+}
+
+pub const BOARD_HEAD_BYTES: u32 = 128;
+
+/// The memory that a board takes: its head, and two banks of slots.
+pub const fn board_bytes(slots: u32) -> u32 {
+    BOARD_HEAD_BYTES + 2 * slots * PACKET_BYTES
 }
 
 /// A row has one packet for each thread of a warp.

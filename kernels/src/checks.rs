@@ -37,23 +37,25 @@ pub fn bytes_of_call<T: Element>(
     count: impl Count,
 ) -> Option<u64> {
     let count = count.widen();
-    if const { ENABLED } && !call(sources, destinations, count.and_then(|count| count.checked_mul(T::BYTES))) {
+    if const { ENABLED } && !call(sources, destinations, count) {
         return None;
     }
     Some(count.unwrap_or(0) * T::BYTES)
 }
 
 #[inline(always)]
-fn call(sources: &impl Operand, destinations: &impl Operand, bytes: Option<u64>) -> bool {
+fn call<S: Operand, D: Operand>(sources: &S, destinations: &D, count: Option<u64>) -> bool {
     let counts = [sources.count(), destinations.count()];
-    let length = bytes.unwrap_or(0);
-    require(bytes.is_some(), FaultKind::BadCount, [0u32; 2])
+    let bytes = |element: u64| count.and_then(|count| count.checked_mul(element));
+    let lengths = bytes(<S::Pointer as Pointer>::Element::BYTES).zip(bytes(<D::Pointer as Pointer>::Element::BYTES));
+    let (read, written) = lengths.unwrap_or_default();
+    require(lengths.is_some(), FaultKind::BadCount, [0u32; 2])
         && require(counts[0] > 0 && counts[1] > 0, FaultKind::EmptyOperand, counts)
-        && is_aligned_and_in_bounds(sources, length)
-        && is_aligned_and_in_bounds(destinations, length)
+        && is_aligned_and_in_bounds(sources, read)
+        && is_aligned_and_in_bounds(destinations, written)
         && (0..destinations.count()).all(|index| {
             let start = destinations.get(index).identity();
-            is_same_or_apart(sources, start, length) && is_same_or_apart(destinations, start, length)
+            is_same_or_apart(sources, read, start, written) && is_same_or_apart(destinations, written, start, written)
         })
 }
 
@@ -68,9 +70,10 @@ fn is_aligned_and_in_bounds<O: Operand>(operand: &O, bytes: u64) -> bool {
 }
 
 #[inline(always)]
-fn is_same_or_apart(operand: &impl Operand, start: u64, bytes: u64) -> bool {
+fn is_same_or_apart(operand: &impl Operand, own_bytes: u64, start: u64, bytes: u64) -> bool {
     (0..operand.count()).all(|index| {
         let other = operand.get(index).identity();
-        require(other == start || other.abs_diff(start) >= bytes, FaultKind::Overlap, [other, start])
+        let is_apart = other.abs_diff(start) >= if other < start { own_bytes } else { bytes };
+        require(is_apart || (other, own_bytes) == (start, bytes), FaultKind::Overlap, [other, start])
     })
 }

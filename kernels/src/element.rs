@@ -7,7 +7,7 @@ use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 use crate::arch::{fp8, math};
-use crate::lanes::{Arithmetic, Bf16x2, F16x2, I8x4, I16x2, Ordered, U8x4, U16x2};
+use crate::lanes::{Arithmetic, Bf16x2, F16x2, I8x4, I16x2, Ordered, U8x4, U16x2, zip};
 use crate::pack::Pack;
 
 /// A type that the building blocks can reduce and copy.
@@ -25,16 +25,28 @@ use crate::pack::Pack;
 pub trait Element: Registers + Send + Sync {
     /// Its name in messages and kernel entries: `f32`, `bf16`, `e4m3`, `u8` and so on.
     const NAME: &'static str;
+
+    /// What [hooks](crate::hooks()) and [fragments](crate::Fragment) compute in: `f32` for the
+    /// narrower floats, and otherwise the element.
+    type Wide: Element;
 }
 
 /// How a pack of one element type sits in registers. It also seals [`Element`].
 pub trait Registers: Pod {
     const BYTES: u64 = size_of::<Self>() as u64;
+    const PER_PACK: usize = 16 / size_of::<Self>();
     /// One lane per element, for closures.
     type Lanes: Pod + IndexMut<usize, Output = Self>;
-    type Wide: Form<Self> + Arithmetic;
+    type Sums: Form<Self> + Arithmetic;
     /// Holds every value exactly, and gives it back unchanged.
     type Exact: Form<Self> + Ordered;
+
+    /// A pack's elements in the wide type, in as many packs as they take.
+    fn widen(pack: Pack) -> [Pack; 4];
+    fn narrow(wide: [Pack; 4]) -> Pack;
+
+    /// The rounded sums, as [`Sum`](crate::Sum) gives them.
+    fn add_packs(a: Pack, b: Pack) -> Pack;
 }
 
 /// A way to hold a pack of `T`.
@@ -44,34 +56,53 @@ pub trait Form<T>: Copy {
 }
 
 macro_rules! elements {
-    ($($type:ty, $name:literal: $wide:ty, $exact:ty;)*) => {$(
+    ($($type:ty, $name:literal: $sums:ty, $exact:ty, $wide:ty as $widened:ty $(, $add_words:path)?;)*) => {$(
         impl Element for $type {
             const NAME: &'static str = $name;
+            type Wide = $wide;
         }
 
         impl Registers for $type {
             type Lanes = [$type; 16 / size_of::<$type>()];
-            type Wide = $wide;
+            type Sums = $sums;
             type Exact = $exact;
+
+            #[inline(always)]
+            fn widen(pack: Pack) -> [Pack; 4] {
+                must_cast([<$widened as Form<$type>>::from_pack(pack); 64 / size_of::<$widened>()])
+            }
+
+            #[inline(always)]
+            fn narrow(wide: [Pack; 4]) -> Pack {
+                Form::<$type>::into_pack(must_cast::<_, [$widened; 64 / size_of::<$widened>()]>(wide)[0])
+            }
+
+            #[inline(always)]
+            #[allow(unreachable_code, reason = "some types have an instruction that needs no conversion")]
+            fn add_packs(a: Pack, b: Pack) -> Pack {
+                $(return Pack(zip(a.0, b.0, $add_words));)?
+                let sums = <$sums as Form<$type>>::from_pack;
+                Form::<$type>::into_pack(Arithmetic::add(sums(a), sums(b)))
+            }
         }
     )*};
 }
 
 elements! {
-    f32, "f32": [f32; 4], [f32; 4];
-    f64, "f64": [f64; 2], [f64; 2];
-    f16, "f16": [[f32; 2]; 4], [F16x2; 4];
-    bf16, "bf16": [[f32; 2]; 4], [Bf16x2; 4];
-    F8E4M3, "e4m3": [[F16x2; 2]; 4], [[F16x2; 2]; 4];
-    F8E5M2, "e5m2": [[F16x2; 2]; 4], [[Unrounded; 2]; 4];
-    i8, "i8": [U8x4; 4], [I8x4; 4];
-    u8, "u8": [U8x4; 4], [U8x4; 4];
-    i16, "i16": [U16x2; 4], [I16x2; 4];
-    u16, "u16": [U16x2; 4], [U16x2; 4];
-    i32, "i32": [i32; 4], [i32; 4];
-    u32, "u32": [u32; 4], [u32; 4];
-    i64, "i64": [i64; 2], [i64; 2];
-    u64, "u64": [u64; 2], [u64; 2];
+    f32, "f32": [f32; 4], [f32; 4], f32 as [f32; 4];
+    f64, "f64": [f64; 2], [f64; 2], f64 as [f64; 2];
+    f16, "f16": [[f32; 2]; 4], [F16x2; 4], f32 as [[f32; 2]; 4], math::add_f16x2;
+    bf16, "bf16": [[f32; 2]; 4], [Bf16x2; 4], f32 as [[f32; 2]; 4], math::add_bf16x2;
+    F8E4M3, "e4m3": [[F16x2; 2]; 4], [[F16x2; 2]; 4], f32 as [[[f32; 2]; 2]; 4];
+    F8E5M2, "e5m2": [[F16x2; 2]; 4], [[Unrounded; 2]; 4], f32 as [[[f32; 2]; 2]; 4];
+    i8, "i8": [U8x4; 4], [I8x4; 4], i8 as [U8x4; 4];
+    u8, "u8": [U8x4; 4], [U8x4; 4], u8 as [U8x4; 4];
+    i16, "i16": [U16x2; 4], [I16x2; 4], i16 as [U16x2; 4];
+    u16, "u16": [U16x2; 4], [U16x2; 4], u16 as [U16x2; 4];
+    i32, "i32": [i32; 4], [i32; 4], i32 as [i32; 4];
+    u32, "u32": [u32; 4], [u32; 4], u32 as [u32; 4];
+    i64, "i64": [i64; 2], [i64; 2], i64 as [i64; 2];
+    u64, "u64": [u64; 2], [u64; 2], u64 as [u64; 2];
 }
 
 macro_rules! forms {

@@ -76,6 +76,10 @@ fault_kinds! { |a, b|
     NoMailbox = 17: "the device communicator has no mailboxes; create it with `mailboxes(..)`",
     /// A side of an exchange does not have one pointer for each rank.
     PointerCount = 18: "an exchange got {a} pointers for {b} ranks; each side needs one per rank",
+    /// A slot is not on the [`Board`](crate::Board).
+    BoardSlot = 19: "slot {a} is not below the board's {b} slots; create the device communicator with a larger `board(..)`",
+    /// Nothing was posted to a slot of the [`Board`](crate::Board) in time.
+    EmptySlot = 20: "nothing was posted to slot {a} of the board in time; check that some thread posts to every slot that is read",
 }
 
 /// The first thing that went wrong in a rank's kernels. Its text names the cause and the mend.

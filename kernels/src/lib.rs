@@ -47,6 +47,7 @@ mod arch;
 mod average;
 mod barrier;
 mod blocks;
+mod board;
 mod checks;
 mod comm;
 mod coop;
@@ -56,6 +57,9 @@ mod element;
 #[doc(hidden)]
 pub mod entries;
 mod fault;
+mod float;
+mod fragment;
+mod hooks;
 mod kernel;
 mod lanes;
 mod mailbox;
@@ -68,6 +72,8 @@ mod patience;
 mod pointer;
 mod reduce_copy;
 mod team;
+mod unrolled;
+mod wide;
 mod window;
 
 #[cfg(not(target_arch = "nvptx64"))]
@@ -76,21 +82,25 @@ pub use arch::cpu::simulator;
 pub use average::SumOver;
 pub use barrier::LsaBarrier;
 pub use blocks::*;
+pub use board::Board;
 pub use bytemuck;
 pub use comm::DevComm;
 pub use coop::{Block, Coop, Thread, Tile, Unrolled, Warp, WarpSpan};
 pub use count::Count;
 pub use element::Element;
 pub use fault::{Fault, FaultKind};
+pub use float::{mul_add, sqrt};
 pub use float8::{F8E4M3, F8E5M2};
+pub use fragment::{FRAGMENT_LEN, Fragment};
 pub use half::{bf16, f16};
+pub use hooks::{Hooks, hooks, lsa_reduce_map_copy};
 #[cfg(not(target_arch = "nvptx64"))]
 pub use kernel::Kernel;
 pub use mailbox::{Mailbox, Shots};
 pub use multimem::{MulticastPtr, Multimem, MultimemCopy, MultimemHandle, MultimemSum};
 pub use op::{Max, Min, Op, Product, Sum, SumInF32};
 pub use operand::{Destination, FromFn, Source, Strided, from_fn, strided, strided_bytes};
-pub use overlap::await_earlier_kernels;
+pub use overlap::{await_earlier_kernels, let_next_kernel_start};
 pub use patience::Timeout;
 #[cfg(not(symfuse_lacks = "bulk_copy"))]
 pub use reduce_copy::lsa_bulk_copy;

@@ -79,8 +79,8 @@ macro_rules! built_in {
 }
 
 built_in! {
-    [T: Element] Sum, T: T::Wide, Arithmetic::add;
-    [T: Element] Product, T: T::Wide, Arithmetic::mul;
+    [T: Element] Sum, T: T::Sums, Arithmetic::add;
+    [T: Element] Product, T: T::Sums, Arithmetic::mul;
     [T: Element] Min, T: T::Exact, Ordered::min;
     [T: Element] Max, T: T::Exact, Ordered::max;
     [] SumInF32, F8E4M3: [[[f32; 2]; 2]; 4], Arithmetic::add;

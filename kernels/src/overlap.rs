@@ -22,3 +22,16 @@ pub unsafe fn await_earlier_kernels(comm: &DevComm) {
         thread::let_next_kernel_start();
     }
 }
+
+/// Lets the next kernel start early behind a grid of any size; [`await_earlier_kernels`] does so only
+/// for a small one. It takes effect once every block has made the call or ended.
+///
+/// # Safety
+///
+/// This thread has called [`await_earlier_kernels`]. Where ranks share a GPU the next kernel may take
+/// a peer's place on it, so the block has heard from every peer that it will wait for.
+#[doc(alias = "cudaTriggerProgrammaticLaunchCompletion")]
+#[inline(always)]
+pub unsafe fn let_next_kernel_start() {
+    thread::let_next_kernel_start();
+}

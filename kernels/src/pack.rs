@@ -51,3 +51,17 @@ impl Pack {
         Self([narrow(a), narrow(b), narrow(c), narrow(d)])
     }
 }
+
+/// A value of up to 8 bytes, in the low bytes of a word.
+#[inline(always)]
+pub fn into_word<V: Pod>(value: V) -> u64 {
+    const { assert!(size_of::<V>() <= 8, "the value has more than 8 bytes; pass its parts one by one") };
+    let mut word = 0;
+    bytemuck::bytes_of_mut(&mut word)[..size_of::<V>()].copy_from_slice(bytemuck::bytes_of(&value));
+    word
+}
+
+#[inline(always)]
+pub fn from_word<V: Pod>(word: u64) -> V {
+    bytemuck::pod_read_unaligned(&word.to_le_bytes()[..size_of::<V>()])
+}

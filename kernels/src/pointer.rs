@@ -48,7 +48,8 @@ pub trait Store: Pointer {
 
     unsafe fn store_pack(self, offset: u64, pack: Pack);
 
-    /// Stores the low `bytes` of `bits`: whole elements, and no more than the grain.
+    /// Stores the low `bytes` of `bits`: whole elements, and no more than the grain. An ordinary
+    /// pointer also takes any aligned 2, 4 or 8 bytes.
     unsafe fn store_grain(self, offset: u64, bytes: u64, bits: u64);
 }
 
@@ -91,9 +92,9 @@ impl<P: Writable> Store for P {
     }
 
     #[inline(always)]
-    unsafe fn store_grain(self, offset: u64, _one_element: u64, bits: u64) {
+    unsafe fn store_grain(self, offset: u64, bytes: u64, bits: u64) {
         // SAFETY: see the module's contract.
-        unsafe { memory::store_bits(self.address() + offset, P::Element::BYTES, bits) }
+        unsafe { memory::store_bits(self.address() + offset, bytes, bits) }
     }
 }
 

@@ -24,8 +24,14 @@ fn a_raw_multicast_store_may_start_and_end_inside_a_word() {
     let destination = MulticastPtr::<u8>::from_raw(abi::emulated_multicast_base(base, 1, 1) + 101);
     // SAFETY: both ranges are inside `memory`, and disjoint.
     let body = || unsafe { multimem_copy(Block::this(), base as *const u8, destination, 70) };
-    let launch =
-        Launch { machine: &machine, grid: [1; 3], block: [32, 1, 1], body: &body, traffic: Default::default() };
+    let launch = Launch {
+        machine: &machine,
+        grid: [1; 3],
+        block: [32, 1, 1],
+        shared_bytes: 0,
+        body: &body,
+        traffic: Default::default(),
+    };
     Simulator::default().run(&launch).unwrap();
     assert_eq!(memory, expected);
 }

@@ -6,6 +6,7 @@ fn main() -> Result<(), Error> {
     let with =
         |features: &[&str]| features.iter().fold(PtxBuilder::new("../device"), |builder, &name| builder.feature(name));
     PtxBuilder::new("../../benches/device").build("benchmarks")?;
+    with(&["fusion"]).build("fusion")?;
     with(&["lsa"]).build("lsa")?;
     with(&["multimem"]).archs([Arch::Sm90, Arch::Sm100f]).build("multimem")?;
     with(&["multimem", "misuse", "emulated-switch"]).build("emulated")?;

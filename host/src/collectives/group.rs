@@ -93,7 +93,17 @@ impl<'a> Group<'a> {
             calls.push((call, bytes));
             Ok(())
         });
-        deferred.inspect_err(|error| _ = self.refused.borrow_mut().get_or_insert(error.clone()))
+        deferred.inspect_err(|error| self.remember(error))
+    }
+
+    pub(super) fn refuse(&self, call: &str) -> Result<()> {
+        let error = Error::Unsupported(format!("`{call}` cannot be part of a group; call it before or after"));
+        self.remember(&error);
+        Err(error)
+    }
+
+    fn remember(&self, error: &Error) {
+        self.refused.borrow_mut().get_or_insert(error.clone());
     }
 }
 

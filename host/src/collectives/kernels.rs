@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use symfuse_fused::rms_norm::{self, Norm};
+use symfuse_fused::scaled_sum::{self, ScaledSum};
 use symfuse_kernels::Kernel;
 use symfuse_kernels::entries::{self, Parts, Pull, Push};
 
 use super::operator::Reduction;
 use crate::rank::Rank;
 use crate::rendezvous::lock;
-use crate::{Args, Error, Function, READY_MADE_PTX, Result};
+use crate::{Args, Error, FUSED_PTX, Function, Ptx, READY_MADE_PTX, Result};
 
 /// What an entry's name is made of.
 type Name = (&'static str, &'static str, &'static str);
@@ -17,6 +19,7 @@ type Name = (&'static str, &'static str, &'static str);
 /// The entries that have one list of parameters.
 struct Family<A: 'static> {
     entries: &'static [&'static [Kernel<A>]],
+    ptx: Ptx,
     loaded: Mutex<HashMap<Name, Arc<Function<A>>>>,
 }
 
@@ -27,19 +30,23 @@ pub(super) struct Kernels {
     pulls: Family<(Pull,)>,
     pushes: Family<(Push,)>,
     parts: Family<(Parts, u64)>,
+    norms: Family<(Norm,)>,
+    scaled_sums: Family<(ScaledSum,)>,
 }
 
 impl Kernels {
     pub fn new(rank: Arc<Rank>, threads: Option<u32>) -> Self {
-        fn family<A>(entries: &'static [&'static [Kernel<A>]]) -> Family<A> {
-            Family { entries, loaded: Mutex::default() }
+        fn family<A>(entries: &'static [&'static [Kernel<A>]], ptx: Ptx) -> Family<A> {
+            Family { entries, ptx, loaded: Mutex::default() }
         }
         Self {
             rank,
             threads,
-            pulls: family(entries::PULLS),
-            pushes: family(entries::PUSHES),
-            parts: family(entries::PARTS),
+            pulls: family(entries::PULLS, READY_MADE_PTX),
+            pushes: family(entries::PUSHES, READY_MADE_PTX),
+            parts: family(entries::PARTS, READY_MADE_PTX),
+            norms: family(&[rms_norm::ENTRIES], FUSED_PTX),
+            scaled_sums: family(&[scaled_sum::ENTRIES], FUSED_PTX),
         }
     }
 
@@ -64,7 +71,19 @@ impl Kernels {
         self.get(&self.parts, ("parts", "divide", element))
     }
 
+    pub fn norm(&self, route: &'static str, aligned: bool, element: &'static str) -> Result<Arc<Function<(Norm,)>>> {
+        self.load(&self.norms, (route, if aligned { "aligned_rms_norm" } else { "rms_norm" }, element), None)
+    }
+
+    pub fn scaled_sum(&self, from: &'static str, to: &'static str) -> Result<Arc<Function<(ScaledSum,)>>> {
+        self.load(&self.scaled_sums, ("scaled_sum", from, to), None)
+    }
+
     fn get<A: Args>(&self, family: &Family<A>, name: Name) -> Result<Arc<Function<A>>> {
+        self.load(family, name, self.threads)
+    }
+
+    fn load<A: Args>(&self, family: &Family<A>, name: Name, threads: Option<u32>) -> Result<Arc<Function<A>>> {
         let mut loaded = lock(&family.loaded);
         if let Some(function) = loaded.get(&name) {
             return Ok(function.clone());
@@ -77,8 +96,8 @@ impl Kernels {
             let lack = if op == "sum" { &format!("cannot add {element}") } else { "only sums" };
             Error::Unsupported(format!("the switch {lack}; use the LSA algorithm"))
         })?;
-        let bound = self.threads.filter(|&threads| Some(threads) > kernel.max_threads());
-        let function = Function::load_between_collectives(&self.rank, kernel, READY_MADE_PTX, bound)?;
+        let bound = threads.filter(|&threads| Some(threads) > kernel.max_threads());
+        let function = Function::load_between_collectives(&self.rank, kernel, family.ptx, bound)?;
         Ok(loaded.entry(name).or_insert(Arc::new(function)).clone())
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use symfuse_kernels::abi;
 
 use super::call::{Collective, Transfer};
+use super::fused::BOARD_SLOTS;
 use super::hierarchy::{at_each_level, has_hierarchy};
 use super::kernels::Kernels;
 use super::moves::reduction_of;
@@ -22,15 +23,15 @@ const BLOCKS_FOR_ONE_GPU: u32 = 128;
 /// More blocks only slow the CPU back end down.
 const BLOCKS_FOR_CPU: u32 = 2;
 /// With the staging memory and NCCL's rounding up, this keeps a rank's scratch memory under 64 MiB.
-const MAILBOX_BUDGET: u64 = 24 << 20;
+const MAILBOX_BUDGET: u64 = 18 << 20;
 
 pub(super) struct Lsa {
     pub rank: Arc<Rank>,
     pub kernels: Kernels,
     pub dev_comm: DeviceCommunicator,
     pub staging: Staging,
-    options: CollectiveOptions,
-    limits: Limits,
+    pub options: CollectiveOptions,
+    pub limits: Limits,
 }
 
 impl Lsa {
@@ -54,12 +55,21 @@ impl Lsa {
         let least =
             |own: u32| Ok::<_, Error>(rank.gather(CALL, Ok(own.into()))?.into_iter().min().unwrap_or(1).max(1) as u32);
         let blocks = options.blocks.unwrap_or(least(fit)?);
-        let limits =
-            Limits { ranks: properties.lsa_size, on_one_gpu, blocks, push_blocks: blocks.min(least(small_grid)?) };
+        let multiprocessors = least(rank.as_gpu().map_or(BLOCKS_FOR_CPU, |gpu| gpu.multiprocessors_per_rank()))?;
+        let limits = Limits {
+            ranks: properties.lsa_size,
+            on_one_gpu,
+            blocks,
+            push_blocks: blocks.min(least(small_grid)?),
+            multiprocessors,
+        };
 
         let pushes = matches!(algorithm, Algorithm::Lsa | Algorithm::OneShot | Algorithm::TwoShot);
         let mailboxes = if pushes { mailbox_threads(blocks, threads, ranks)? } else { 0 };
-        let requirements = Requirements::new(blocks).multimem(algorithm == Algorithm::Multimem).mailboxes(mailboxes);
+        let requirements = Requirements::new(blocks)
+            .multimem(algorithm == Algorithm::Multimem)
+            .mailboxes(mailboxes)
+            .board(if pushes { BOARD_SLOTS } else { 0 });
         Ok(Self {
             rank: rank.clone(),
             kernels: Kernels::new(rank.clone(), options.threads),
@@ -133,7 +143,7 @@ mod tests {
         assert_eq!(mailbox_threads(32, 512, 8).unwrap(), 512);
         for (blocks, ranks) in [(32, 72), (32, 128), (2112, 2), (64, 128)] {
             let lanes = mailbox_threads(blocks, 1024, ranks).unwrap();
-            assert!(lanes < 1024 && blocks * 64 * lanes * ranks < 28 << 20, "{blocks} blocks, {ranks} ranks");
+            assert!(lanes < 1024 && blocks * 64 * lanes * ranks < 19 << 20, "{blocks} blocks, {ranks} ranks");
         }
         assert!(mailbox_threads(4096, 32, 128).unwrap_err().to_string().contains("4096 blocks and 128 ranks"));
     }

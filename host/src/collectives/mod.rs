@@ -1,6 +1,7 @@
 //! The checked collectives.
 
 mod call;
+mod fused;
 mod group;
 mod hierarchy;
 mod kernels;
@@ -24,6 +25,7 @@ use std::sync::{Arc, Mutex};
 pub use call::Collective;
 use call::{Call, Kind, Transfer};
 use cudarc::driver::CudaStream;
+pub use fused::{Gradient, NormElement, Normed};
 pub use group::{Group, group};
 use lsa::Lsa;
 pub use methods::Calls;

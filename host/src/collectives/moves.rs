@@ -14,9 +14,9 @@ use super::call::{Collective, Transfer};
 use super::lsa::Lsa;
 use super::operand::Place;
 use super::operator::Reduction;
-use super::tuning::Plan;
+use super::tuning::{self, Plan};
 use super::{Algorithm, ReduceOp};
-use crate::{Args, Error, Function, Result};
+use crate::{Args, Error, Function, Grid, Result};
 
 /// Shares start at multiples of this.
 const SHARE_ALIGNMENT: u64 = 512;
@@ -79,7 +79,17 @@ pub(super) fn parts(
     Parts { from, from_step, to: alone(to), to_step, count: bytes, total: u64::from(parts) * bytes, parts, flags }
 }
 
-impl Moves<'_> {
+impl<'a> Moves<'a> {
+    /// For copies around a kernel of another kind, with the grid of a pull of `collective`.
+    pub fn local(lsa: &'a Lsa, collective: Collective, bytes: u64, stream: Option<&'a CudaStream>) -> Self {
+        let plan = tuning::plan(&lsa.options.algorithm(Algorithm::Pull), lsa.limits, collective, bytes);
+        Self { lsa, plan, stream, reduction: None, root: 0 }
+    }
+
+    pub fn prepare_copy(&self) -> Result<()> {
+        self.lsa.kernels.copy()?.check(&self.lsa.dev_comm, self.plan.grid())
+    }
+
     /// Copies `blocks` blocks, or multiplies them by `scalar`, with no peer involved.
     pub unsafe fn on_this_rank(
         &self,
@@ -199,11 +209,16 @@ impl Moves<'_> {
     }
 
     unsafe fn launch<A: Args>(&self, function: &Function<A>, args: A) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.launch_with(function, self.plan.grid(), args) }
+    }
+
+    pub unsafe fn launch_with<A: Args>(&self, function: &Function<A>, grid: Grid, args: A) -> Result<()> {
         // SAFETY: see the module's contract. The caller has ordered the streams.
         unsafe {
             match self.stream {
-                Some(stream) => function.launch_on(stream, &self.lsa.dev_comm, self.plan.grid(), args),
-                None => function.launch(&self.lsa.dev_comm, self.plan.grid(), args),
+                Some(stream) => function.launch_on(stream, &self.lsa.dev_comm, grid, args),
+                None => function.launch(&self.lsa.dev_comm, grid, args),
             }
         }
     }

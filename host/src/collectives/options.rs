@@ -63,6 +63,7 @@ impl CollectiveOptions {
     }
 
     /// The memory through which plain buffers are staged: 32 MiB by default, and at least 2 KiB per rank.
+    /// A quarter as much again holds the sums of a fused RMSNorm.
     pub fn staging_bytes(self, staging_bytes: usize) -> Self {
         Self { staging_bytes, ..self }
     }

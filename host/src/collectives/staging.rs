@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
+use symfuse_kernels::SymPtr;
 
 use super::call::{Collective, Transfer};
 use super::lsa::Lsa;
@@ -18,11 +19,14 @@ use crate::{Backend, Communicator, Result, SymBuffer, SymView};
 /// Staged blocks start at multiples of this.
 const ALIGNMENT: u64 = 512;
 const SLOTS: u64 = 4;
-/// The memory starts with this many bytes that stay zero.
+/// The memory starts with this many bytes that stay zero. The slots follow, and then the sums of an RMSNorm.
 const ZEROS: u64 = 512 << 10;
+/// Enough for a few of the longest rows.
+const FEWEST_SUMS: usize = 256 << 10;
 
 pub(super) struct Staging {
     memory: SymBuffer<u8>,
+    slots_bytes: u64,
     /// Where the copies run beside the communication. Ranks that share a GPU have none: there the
     /// two need the same memory bandwidth, and more streams could block each other's queues.
     copy_stream: Option<Arc<CudaStream>>,
@@ -32,10 +36,10 @@ impl Staging {
     pub fn new(comm: &Communicator, bytes: usize) -> Result<Self> {
         let (ranks, least) = (comm.size(), (SLOTS * ALIGNMENT) as usize * comm.size() as usize);
         require!(bytes >= least, "`staging_bytes` is {bytes}; {ranks} ranks need at least {least}");
-        let memory = comm.alloc(bytes.saturating_add(ZEROS as usize))?;
+        let memory = comm.alloc(bytes.saturating_add(ZEROS as usize + (bytes / 4).max(FEWEST_SUMS)))?;
         let has_own_gpu = matches!(comm.properties().backend, Backend::Gpu { ranks_on_device: 1, .. });
         let copy_stream = comm.stream().filter(|_| has_own_gpu).map(|own| own.context().new_stream()).transpose()?;
-        Ok(Self { memory, copy_stream })
+        Ok(Self { memory, slots_bytes: bytes as u64 / ALIGNMENT * ALIGNMENT, copy_stream })
     }
 
     pub fn bytes(&self) -> usize {
@@ -46,9 +50,18 @@ impl Staging {
         self.memory.address()
     }
 
+    /// Peers may still read these after the kernel that wrote them has ended, so they are no slot.
+    pub fn sums(&self) -> SymPtr<u8> {
+        self.memory.sym_ptr().add(ZEROS + self.slots_bytes)
+    }
+
+    pub fn sums_bytes(&self) -> u64 {
+        self.bytes() as u64 - ZEROS - self.slots_bytes
+    }
+
     /// The most bytes of each of `blocks` blocks that a slot holds.
     pub fn piece(&self, blocks: u32) -> u64 {
-        (self.bytes() as u64 - ZEROS) / SLOTS / u64::from(blocks) / ALIGNMENT * ALIGNMENT
+        self.slots_bytes / SLOTS / u64::from(blocks) / ALIGNMENT * ALIGNMENT
     }
 
     /// About the most launches of a call.

@@ -53,6 +53,8 @@ pub struct Limits {
     pub blocks: u32,
     /// A push is quickest on a grid that lets the next kernel start early.
     pub push_blocks: u32,
+    /// The fewest that any rank has to itself.
+    pub multiprocessors: u32,
 }
 
 impl Plan {

@@ -109,7 +109,14 @@ impl Stream {
                 return;
             }
             let traffic = Default::default();
-            let launch = Launch { machine: &machine, grid: grid.blocks, block: grid.threads, body: &*body, traffic };
+            let launch = Launch {
+                machine: &machine,
+                grid: grid.blocks,
+                block: grid.threads,
+                shared_bytes: grid.shared_bytes,
+                body: &*body,
+                traffic,
+            };
             if let Err(failure) = simulator.run(&launch) {
                 status.failure.get_or_init(|| failure);
             }

@@ -22,7 +22,7 @@ pub(crate) struct Entry {
     pub ranks_on_device: u32,
     pub max_threads: u32,
     can_start_early: bool,
-    /// The last block size asked about in the high half, and the answer in the low half.
+    /// The last block's shared bytes and threads asked about in the high half, and the answer in the low half.
     last_residency: AtomicU64,
 }
 
@@ -65,17 +65,18 @@ impl Entry {
         Ok(entry)
     }
 
-    pub fn resident_blocks(&self, threads: u32) -> Result<u32> {
-        let last = self.last_residency.load(Ordering::Relaxed);
-        if last >> 32 == threads.into() {
+    pub fn resident_blocks(&self, threads: u32, shared_bytes: u32) -> Result<u32> {
+        let (last, block) = (self.last_residency.load(Ordering::Relaxed), u64::from(shared_bytes << 11 | threads));
+        if last >> 32 == block {
             return Ok(last as u32);
         }
         self.context.bind_to_thread()?;
         // SAFETY: the function is live.
-        let per_multiprocessor =
-            unsafe { result::occupancy::max_active_block_per_multiprocessor(self.function, threads as i32, 0) }?;
+        let per_multiprocessor = unsafe {
+            result::occupancy::max_active_block_per_multiprocessor(self.function, threads as i32, shared_bytes as usize)
+        }?;
         let blocks = per_multiprocessor.unsigned_abs() * self.multiprocessors / self.ranks_on_device;
-        self.last_residency.store(u64::from(threads) << 32 | u64::from(blocks), Ordering::Relaxed);
+        self.last_residency.store(block << 32 | u64::from(blocks), Ordering::Relaxed);
         Ok(blocks)
     }
 
@@ -104,7 +105,7 @@ impl Entry {
             blockDimX: threads[0],
             blockDimY: threads[1],
             blockDimZ: threads[2],
-            sharedMemBytes: 0,
+            sharedMemBytes: grid.shared_bytes,
             hStream: stream.cu_stream(),
             attrs: &raw mut early_start,
             numAttrs: (has_room && self.can_start_early).into(),

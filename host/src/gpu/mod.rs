@@ -235,7 +235,7 @@ impl Device {
         member.has_run_nccl.store(true, Ordering::Relaxed);
         member.with_comm(|comm| {
             // NCCL's kernels start early if they can, and any other work in between prevents that.
-            if !member.overlap.has_room_for(u32::MAX) {
+            if !member.overlap.has_room_for(u32::MAX, true) {
                 let spare = member.sink.address + offset_of!(FaultSink, reserved) as u64;
                 // SAFETY: nothing reads the byte.
                 unsafe { result::memset_d8_async(spare, 0, 1, stream.cu_stream()) }?;

@@ -19,9 +19,10 @@ impl Overlap {
     }
 
     /// Notes the next launch on the rank's stream, and tells whether it would be safe to start it early.
-    pub fn has_room_for(&self, blocks: u32) -> bool {
+    /// Whatever follows a kernel that waits for no peer can crowd out nothing that it needs.
+    pub fn has_room_for(&self, blocks: u32, waits_for_peers: bool) -> bool {
         let is_small = blocks <= self.small_grid;
-        !self.follows_small_grid.swap(is_small, Ordering::Relaxed) || is_small
+        !self.follows_small_grid.swap(is_small && waits_for_peers, Ordering::Relaxed) || is_small
     }
 
     /// The same for a graph or another stream, whose neighbouring kernels are not known.
@@ -39,11 +40,12 @@ mod tests {
     fn on_a_shared_gpu_a_large_grid_never_starts_behind_a_small_one() {
         let grids = [8, 8, 9, 16, 1, 16];
         let shared = Overlap::new(132, 8);
-        assert_eq!(grids.map(|blocks| shared.has_room_for(blocks)), [true, true, false, true, true, false]);
+        assert_eq!(grids.map(|blocks| shared.has_room_for(blocks, true)), [true, true, false, true, true, false]);
         assert!(!shared.has_room_for_any());
-        assert!(!shared.has_room_for(16));
+        assert!(!shared.has_room_for(16, true));
+        assert!(shared.has_room_for(1, false) && shared.has_room_for(16, true));
         let alone = Overlap::new(132, 1);
-        assert_eq!(grids.map(|blocks| alone.has_room_for(blocks * 100)), [true; 6]);
+        assert_eq!(grids.map(|blocks| alone.has_room_for(blocks * 100, true)), [true; 6]);
         assert!(alone.has_room_for_any());
     }
 }

@@ -58,29 +58,7 @@ pub trait SwitchAdd {
     unsafe fn load_sum_word(address: u64) -> u64;
 }
 
-/// Runs `$body` for each `$index` below the constant `$count`, which is at most 16.
-///
-/// On the GPU the copies are written out: an array stays in registers only if every index into it
-/// is a constant, and the optimiser gives up on unrolling large bodies.
-#[cfg(target_arch = "nvptx64")]
-macro_rules! unrolled {
-    ($index:ident < $count:expr => $body:block) => {
-        unrolled!(@copies $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
-    };
-    (@copies $index:ident, $count:expr, $body:block, $($value:literal)*) => {{
-        let mut body = $crate::arch::inlined(#[inline(always)] |$index: usize| $body);
-        $(if const { $value < $count } { body($value) })*
-    }};
-}
-
-#[cfg(not(target_arch = "nvptx64"))]
-macro_rules! unrolled {
-    ($index:ident < $count:expr => $body:block) => {
-        (0..$count).for_each(|$index: usize| $body)
-    };
-}
-
-pub(crate) use unrolled;
+pub(crate) use crate::unrolled;
 
 /// A closure can carry an attribute only where it is an argument.
 #[inline(always)]

@@ -15,20 +15,20 @@ pub fn sum_over(divisor: u32) -> SumOver {
 pub struct Times(pub Pack);
 
 impl<T: Element> Fold<T> for Times {
-    type Accumulator = T::Wide;
+    type Accumulator = T::Sums;
 
     #[inline(always)]
-    fn start(&self, first: Pack) -> T::Wide {
+    fn start(&self, first: Pack) -> T::Sums {
         Fold::<T>::fold(&Product, Fold::<T>::start(&Product, first), self.0)
     }
 
     #[inline(always)]
-    fn fold(&self, so_far: T::Wide, _: Pack) -> T::Wide {
+    fn fold(&self, so_far: T::Sums, _: Pack) -> T::Sums {
         so_far
     }
 
     #[inline(always)]
-    fn finish(&self, result: T::Wide) -> Pack {
+    fn finish(&self, result: T::Sums) -> Pack {
         Fold::<T>::finish(&Product, result)
     }
 }

@@ -69,8 +69,13 @@ impl<C: Coop> Mailbox<C> {
     }
 
     /// Leaves [`await_earlier_kernels`] to the first call, which works out its addresses before that.
+    ///
+    /// # Safety
+    ///
+    /// Every thread of the kernel makes such a call before it touches global memory.
     #[inline(always)]
-    pub(crate) fn awaiting_earlier_kernels(self) -> Self {
+    #[must_use]
+    pub unsafe fn awaiting_earlier_kernels(self) -> Self {
         Self { awaits_earlier_kernels: true, ..self }
     }
 

@@ -16,11 +16,14 @@ pub trait Access {
     const LOADS: usize;
     /// How far apart neighbouring lanes' packs start.
     const LANE_BYTES: u64 = PACK_BYTES;
+    /// How many elements apart those of a pack are.
+    const ELEMENT_STEP: u64 = 1;
     type Loaded: Copy + Default;
 
     unsafe fn load(source: impl Load, offset: u64) -> Self::Loaded;
     fn unpack(loaded: Self::Loaded, source: impl Load, offset: u64) -> Pack;
-    unsafe fn store(destination: impl Store, offset: u64, pack: Pack);
+    /// Stores the first `bytes`, which are fewer than all only where the output's type is the smaller.
+    unsafe fn store(destination: impl Store, offset: u64, pack: Pack, bytes: u64);
 }
 
 /// All pointers agree modulo 16.
@@ -43,9 +46,15 @@ impl Access for Aligned {
     }
 
     #[inline(always)]
-    unsafe fn store(destination: impl Store, offset: u64, pack: Pack) {
+    unsafe fn store(destination: impl Store, offset: u64, pack: Pack, bytes: u64) {
         // SAFETY: every pointer is aligned in the body.
-        unsafe { destination.store_pack(offset, pack) }
+        unsafe {
+            if bytes == PACK_BYTES {
+                destination.store_pack(offset, pack)
+            } else {
+                destination.store_grain(offset, bytes, pack.first(bytes))
+            }
+        }
     }
 }
 
@@ -61,6 +70,7 @@ impl<T: Element, C: Coop> Interleaved<T, C> {
 impl<T: Element, C: Coop> Access for Interleaved<T, C> {
     const LOADS: usize = 1;
     const LANE_BYTES: u64 = T::BYTES;
+    const ELEMENT_STEP: u64 = C::LANES as u64;
     type Loaded = Pack;
 
     #[inline(always)]
@@ -80,7 +90,7 @@ impl<T: Element, C: Coop> Access for Interleaved<T, C> {
     }
 
     #[inline(always)]
-    unsafe fn store(destination: impl Store, offset: u64, pack: Pack) {
+    unsafe fn store(destination: impl Store, offset: u64, pack: Pack, _whole: u64) {
         unrolled!(index < if T::BYTES == 8 { 2 } else { 4 } => {
             let bits = if T::BYTES == 8 { must_cast::<_, [u64; 2]>(pack)[index] } else { pack.0[index].into() };
             // SAFETY: the pack's row is in the body.
@@ -89,9 +99,9 @@ impl<T: Element, C: Coop> Access for Interleaved<T, C> {
     }
 }
 
-/// For narrower elements. Only the first destination is known to be aligned. A source's pack is cut
-/// from the two aligned ones around it; the second is the next thread's first, so the cache has it,
-/// unless the switch made it.
+/// For narrower elements, and for an output of another size. Only the first destination is known to
+/// be aligned. A source's pack is cut from the two aligned ones around it; the second is the next
+/// thread's first, so the cache has it, unless the switch made it.
 pub struct Skewed;
 
 #[inline(always)]
@@ -122,19 +132,19 @@ impl Access for Skewed {
     }
 
     #[inline(always)]
-    unsafe fn store(destination: impl Store, offset: u64, mut pack: Pack) {
+    unsafe fn store(destination: impl Store, offset: u64, mut pack: Pack, bytes: u64) {
         #[inline(always)]
         fn grain_of<P: Store>(_: P) -> u64 {
             P::GRAIN
         }
 
-        if skew(destination, offset) == 0 {
+        if skew(destination, offset).is_multiple_of(bytes as u32) {
             // SAFETY: the pack is in range and aligned.
-            return unsafe { destination.store_pack(offset, pack) };
+            return unsafe { Aligned::store(destination, offset, pack, bytes) };
         }
         let grain = grain_of(destination);
         let mut at = 0;
-        while at < PACK_BYTES as u32 {
+        while at < bytes as u32 {
             thread::keep_rolled();
             // SAFETY: the pack is in range.
             unsafe { destination.store_grain(offset + u64::from(at), grain, pack.first(grain)) };

@@ -9,10 +9,10 @@
 use core::marker::PhantomData;
 use core::ops::Range;
 
-use super::Call;
 use super::access::{Access, Interleaved, Skewed};
+use super::{At, Call, Work};
 use crate::arch::{thread, unrolled};
-use crate::op::Fold;
+use crate::element::Registers;
 use crate::operand::Operand;
 use crate::pack::{PACK_BYTES, Pack};
 use crate::pointer::{Load, Pointer, Store};
@@ -79,8 +79,8 @@ where
     T: Element,
     C: Coop,
     S: Operand<Pointer: Load<Element = T>>,
-    D: Operand<Pointer: Store<Element = T>>,
-    O: Fold<T>,
+    D: Operand<Pointer: Store<Element = O::Output>>,
+    O: Work<T>,
 {
     /// # Safety
     ///
@@ -111,11 +111,11 @@ where
     pub(super) unsafe fn misaligned_body(&self, body: Range<u64>) {
         // SAFETY: the same contract, and the shapes for several sources are open.
         unsafe {
-            if const { Interleaved::<T, C>::APPLIES && S::SINGLE } {
+            if const { Self::INTERLEAVES && S::SINGLE } {
                 self.body::<Interleaved<T, C>, 1>(body);
-            } else if const { Interleaved::<T, C>::APPLIES && C::UNROLL > 8 } && self.sources.count() > 2 {
+            } else if const { Self::INTERLEAVES && C::UNROLL > 8 } && self.sources.count() > 2 {
                 self.body::<Interleaved<T, C>, 8>(body);
-            } else if const { Interleaved::<T, C>::APPLIES } {
+            } else if const { Self::INTERLEAVES } {
                 self.body::<Interleaved<T, C>, 2>(body);
             } else if const { S::SINGLE } {
                 self.body::<Skewed, 1>(body);
@@ -130,7 +130,7 @@ where
     unsafe fn tiles<A: Access, const WIDTH: usize>(&self, range: Range<u64>, step: u64) {
         let mut tile = Tile::new(range.start, range.end);
         let mut loaded = [A::Loaded::default(); MAX_UNROLL];
-        let mut results = [Pack::default(); MAX_UNROLL];
+        let mut results = [O::Result::default(); MAX_UNROLL];
         // SAFETY: loads and stores are of packs that a tile has, which are in the body.
         unsafe {
             self.load::<A, WIDTH>(&mut loaded, tile, 0, 0);
@@ -146,7 +146,7 @@ where
                     |destination| {
                         unrolled!(pack < Shape::<C, A, WIDTH>::PACKS => {
                             if pack == 0 || tile.has(pack) {
-                                A::store(destination, tile.offset_of(pack), results[pack]);
+                                Self::store::<A>(destination, tile.offset_of(pack), &results[pack]);
                             }
                         });
                     },
@@ -157,6 +157,21 @@ where
                 tile = next;
             }
         }
+    }
+
+    #[inline(always)]
+    unsafe fn store<A: Access>(destination: D::Pointer, offset: u64, result: &O::Result) {
+        let (offset, bytes) = (O::resized(offset), O::resized(PACK_BYTES));
+        unrolled!(pack < O::Output::BYTES.div_ceil(T::BYTES) as usize => {
+            let offset = offset + pack as u64 * PACK_BYTES;
+            // SAFETY: the result's elements are in the body.
+            unsafe { A::store(destination, offset, O::pack(result, pack), bytes.min(PACK_BYTES)) };
+        });
+    }
+
+    #[inline(always)]
+    fn at<A: Access>(tile: Tile<C>, pack: usize) -> At {
+        At { first: tile.offset_of(pack) / T::BYTES, step: A::ELEMENT_STEP, count: T::PER_PACK }
     }
 
     /// Issues the loads of the slots from `from` on. Slot 0 stands for source `first`.
@@ -195,18 +210,27 @@ where
         &self,
         loaded: &mut [A::Loaded; MAX_UNROLL],
         tile: Tile<C>,
-        results: &mut [Pack; MAX_UNROLL],
+        results: &mut [O::Result; MAX_UNROLL],
     ) {
+        let is_wanted = |pack: usize| !O::HOOKED || pack == 0 || tile.has(pack);
+        let mut firsts = [Pack::default(); MAX_UNROLL];
         unrolled!(pack < Shape::<C, A, WIDTH>::PACKS => {
-            results[pack] = A::unpack(loaded[pack], self.sources.get(0), tile.offset);
+            firsts[pack] = A::unpack(loaded[pack], self.sources.get(0), tile.offset);
         });
-        // One source is copied bit for bit, with no conversion. Aligned, it has a shape of its own.
-        if const { WIDTH == 1 } || !A::ALIGNED && self.sources.count() == 1 {
-            return;
+        // With no hooks one source is copied bit for bit. Aligned, it has a shape of its own.
+        if const { WIDTH == 1 } || !A::ALIGNED && !O::HOOKED && self.sources.count() == 1 {
+            return unrolled!(pack < Shape::<C, A, WIDTH>::PACKS => {
+                let at = Self::at::<A>(tile, pack);
+                results[pack] = if is_wanted(pack) { self.op.alone(firsts[pack], at) } else { Default::default() };
+            });
         }
 
-        let mut sums = [self.op.start(results[0]); MAX_UNROLL];
-        unrolled!(pack < Shape::<C, A, WIDTH>::PACKS => { sums[pack] = self.op.start(results[pack]) });
+        let mut sums = [self.op.start(firsts[0], Self::at::<A>(tile, 0)); MAX_UNROLL];
+        unrolled!(pack < Shape::<C, A, WIDTH>::PACKS => {
+            if pack > 0 && is_wanted(pack) {
+                sums[pack] = self.op.start(firsts[pack], Self::at::<A>(tile, pack));
+            }
+        });
         let (reused, mut first) = (Shape::<C, A, WIDTH>::REUSED_FROM, 0);
         self.fold::<A, WIDTH>(&mut sums, loaded, tile, 0, 0..reused);
         loop {
@@ -221,7 +245,9 @@ where
         }
         // Narrowing before the next loads frees the wide registers for them.
         unrolled!(pack < Shape::<C, A, WIDTH>::PACKS => {
-            results[pack] = Pack(self.op.finish(sums[pack]).map(thread::pinned_32));
+            let at = Self::at::<A>(tile, pack);
+            let result = if is_wanted(pack) { self.op.finish(sums[pack], at) } else { Default::default() };
+            results[pack] = O::pinned(result);
         });
     }
 
@@ -243,7 +269,7 @@ where
                 unrolled!(pack < Shape::<C, A, WIDTH>::PACKS => {
                     if O::TOTAL || pack == 0 || tile.has(pack) {
                         let next = A::unpack(loaded[slot * Shape::<C, A, WIDTH>::PACKS + pack], source, tile.offset);
-                        sums[pack] = self.op.fold(sums[pack], next);
+                        sums[pack] = self.op.fold(sums[pack], next, index, Self::at::<A>(tile, pack));
                     }
                 });
             }

@@ -2,6 +2,7 @@
 
 use core::ops::Range;
 
+use super::work::Plain;
 use super::{Call, Turn};
 
 use crate::arch::bulk::Stages;
@@ -27,7 +28,7 @@ pub unsafe fn lsa_bulk_copy<T: Element>(
     destination: impl Destination<T>,
     count: impl Count,
 ) {
-    let call = Call::new(coop.unroll::<8>(), Turn::ALONE, source, destination, Sum);
+    let call = Call::new(coop.unroll::<8>(), Turn::ALONE, source, destination, Plain(Sum));
     let Some(cut) = call.cut(count) else { return };
     // SAFETY: the edges and the body share out the caller's range.
     unsafe {
@@ -40,7 +41,7 @@ pub unsafe fn lsa_bulk_copy<T: Element>(
     }
 }
 
-impl<T: Element, C: Coop, D: Destination<T>> Call<T, C, *const T, D, Sum> {
+impl<T: Element, C: Coop, D: Destination<T>> Call<T, C, *const T, D, Plain<Sum>> {
     /// # Safety
     ///
     /// All pointers are aligned in `body`.

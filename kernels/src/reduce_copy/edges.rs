@@ -2,9 +2,8 @@
 
 use core::ops::Range;
 
-use super::Call;
+use super::{At, Call, Work};
 use crate::arch::{thread, unrolled};
-use crate::op::Fold;
 use crate::operand::Operand;
 use crate::pack::Pack;
 use crate::pointer::{Load, Pointer, Store};
@@ -17,8 +16,8 @@ where
     T: Element,
     C: Coop,
     S: Operand<Pointer: Load<Element = T>>,
-    D: Operand<Pointer: Store<Element = T>>,
-    O: Fold<T>,
+    D: Operand<Pointer: Store<Element = O::Output>>,
+    O: Work<T>,
 {
     /// Moves what lies outside `body`, one grain of the destination per thread.
     ///
@@ -29,7 +28,7 @@ where
     pub(super) unsafe fn edges(&self, body: Range<u64>, bytes: u64) {
         // Positions count the edges' bytes as if there were no body, from the start of the grain
         // that holds the first byte. The body is whole grains, so none straddles it.
-        let grain = D::Pointer::GRAIN as u32;
+        let grain = Self::GRAIN as u32;
         let lead = if grain > T::BYTES as u32 { self.destinations.get(0).address() as u32 % grain } else { 0 };
         let body_bytes = body.end - body.start;
         let end = lead + (bytes - body_bytes) as u32;
@@ -48,7 +47,9 @@ where
                 bits |= unsafe { self.reduce_element(offset + index * T::BYTES) } << (8 * index * T::BYTES);
             }
             // SAFETY: the elements are in the caller's range, and no more than a grain.
-            self.for_each_destination(|destination| unsafe { destination.store_grain(offset, length, bits) });
+            self.for_each_destination(|destination| unsafe {
+                destination.store_grain(O::resized(offset), O::resized(length), bits)
+            });
             position += self.coop.size() * grain;
         }
     }
@@ -58,8 +59,10 @@ where
         // SAFETY: the caller's element is in range.
         let load = |source: u32| Pack::splat(unsafe { self.sources.get(source).load_element(offset) }, T::BYTES);
         let (first, count) = (load(0), self.sources.count());
+        let at = At { first: offset / T::BYTES, step: 0, count: 1 };
+        let bits = |result: O::Result| O::pack(&result, 0).first(O::resized(T::BYTES));
         if const { S::SINGLE } || count == 1 {
-            return first.first(T::BYTES);
+            return bits(self.op.alone(first, at));
         }
         let mut result = None;
         let mut next = 1;
@@ -72,15 +75,15 @@ where
                 }
             });
             // Starting here, not before the loop, lets the first load overlap the others.
-            let mut so_far = result.unwrap_or_else(|| self.op.start(first));
+            let mut so_far = result.unwrap_or_else(|| self.op.start(first, at));
             unrolled!(slot < SOURCES_IN_FLIGHT => {
                 if next + (slot as u32) < count {
-                    so_far = self.op.fold(so_far, loaded[slot]);
+                    so_far = self.op.fold(so_far, loaded[slot], next + slot as u32, at);
                 }
             });
             next += SOURCES_IN_FLIGHT as u32;
             if next >= count {
-                return self.op.finish(so_far).first(T::BYTES);
+                return bits(self.op.finish(so_far, at));
             }
             result = Some(so_far);
         }

@@ -9,6 +9,7 @@ mod body;
 #[cfg(not(symfuse_lacks = "bulk_copy"))]
 mod bulk;
 mod edges;
+mod work;
 
 use core::marker::PhantomData;
 use core::ops::Range;
@@ -16,7 +17,10 @@ use core::ops::Range;
 use self::access::{Aligned, Interleaved};
 #[cfg(not(symfuse_lacks = "bulk_copy"))]
 pub use self::bulk::lsa_bulk_copy;
+use self::work::Plain;
+pub use self::work::{At, Work};
 use crate::arch::thread;
+use crate::element::Registers;
 use crate::fault::{self, FaultKind};
 use crate::op::Fold;
 use crate::operand::Operand;
@@ -82,6 +86,20 @@ where
     D: Operand<Pointer: Store<Element = T>>,
     O: Fold<T>,
 {
+    // SAFETY: the same contract.
+    unsafe { run(coop, turn, sources, destinations, Plain(op), count) }
+}
+
+/// [`reduce_copy`] with any work between the loads and the stores.
+#[inline(always)]
+pub unsafe fn run<T, C, S, D, O>(coop: C, turn: Turn, sources: S, destinations: D, op: O, count: impl Count)
+where
+    T: Element,
+    C: Coop,
+    S: Operand<Pointer: Load<Element = T>>,
+    D: Operand<Pointer: Store<Element = O::Output>>,
+    O: Work<T>,
+{
     let call = Call::new(coop, turn, sources, destinations, op);
     let Some(Cut { bytes, body, aligned }) = call.cut(count) else { return };
     // SAFETY: the edges and the body share out the caller's range, and the body is aligned as
@@ -128,7 +146,11 @@ fn can_store_edges<D: Operand<Pointer: Store>>(destinations: &D, bytes: u64) -> 
     })
 }
 
-impl<T: Element, C: Coop, S: Operand, D: Operand<Pointer: Store>, O> Call<T, C, S, D, O> {
+impl<T: Element, C: Coop, S: Operand, D: Operand<Pointer: Store>, O: Work<T>> Call<T, C, S, D, O> {
+    /// The narrowest store that is always possible, in the sources' bytes like all offsets.
+    const GRAIN: u64 = if O::RESIZES { T::BYTES } else { D::Pointer::GRAIN };
+    const INTERLEAVES: bool = Interleaved::<T, C>::APPLIES && !O::RESIZES;
+
     #[inline(always)]
     fn new(coop: C, turn: Turn, sources: S, destinations: D, op: O) -> Self {
         Self { coop, sources, destinations, op, turn, element: PhantomData }
@@ -139,16 +161,20 @@ impl<T: Element, C: Coop, S: Operand, D: Operand<Pointer: Store>, O> Call<T, C, 
     fn cut(&self, count: impl Count) -> Option<Cut> {
         let Self { sources, destinations, .. } = self;
         let bytes = checks::bytes_of_call::<T>(sources, destinations, count)?;
-        if const { D::Pointer::GRAIN > T::BYTES } && !can_store_edges(destinations, bytes) {
+        if const { Self::GRAIN > T::BYTES } && !can_store_edges(destinations, bytes) {
             return None;
         }
-        let anchor = destinations.get(0).address() as u32;
-        let differing =
-            (sources.get(0).address() as u32 ^ anchor) | sources.differing_bits() | destinations.differing_bits();
+        // A destination counts as aligned where a source at the same element would be.
+        let as_source =
+            |bits: u32| if O::RESIZES { (bits / O::Output::BYTES as u32).wrapping_mul(T::BYTES as u32) } else { bits };
+        let anchor = as_source(destinations.get(0).address() as u32);
+        let differing = (sources.get(0).address() as u32 ^ anchor)
+            | sources.differing_bits()
+            | as_source(destinations.differing_bits());
         let aligned = u64::from(differing).is_multiple_of(PACK_BYTES);
         let body = if aligned {
             whole_units(anchor, PACK_BYTES, bytes, PACK_BYTES)
-        } else if const { Interleaved::<T, C>::APPLIES } {
+        } else if const { Self::INTERLEAVES } {
             // Any start would do, so the side with more pointers gets whole cache lines.
             let anchor = if sources.count() > destinations.count() { sources.get(0).address() as u32 } else { anchor };
             whole_units(anchor, u64::from(C::LANES) * T::BYTES, bytes, u64::from(C::LANES) * PACK_BYTES)

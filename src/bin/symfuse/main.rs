@@ -2,6 +2,7 @@
 
 mod bench;
 mod info;
+mod norm;
 mod operation;
 mod plot;
 mod ptx;
@@ -40,7 +41,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let options = cli.nccl.into_iter().fold(Options::new(), Options::nccl_library);
     let outcome = match cli.command {
-        Command::Bench(command) => bench::run(command.operation, command.args, options),
+        Command::Bench(command) => command.run(options),
         Command::Info => info::run(&options),
         Command::Ptx(args) => ptx::run(&args),
     };

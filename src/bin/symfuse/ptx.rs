@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
-use symfuse::READY_MADE_PTX;
+use symfuse::{FUSED_PTX, READY_MADE_PTX};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,10 +21,10 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     fs::create_dir_all(&args.out).with_context(|| format!("--out: cannot create {}", args.out.display()))?;
-    for arch in READY_MADE_PTX.archs() {
-        if args.arch.is_empty() || args.arch.iter().any(|wanted| wanted == arch) {
-            let path = args.out.join(format!("symfuse.{arch}.ptx"));
-            let text = READY_MADE_PTX.text(arch).context("the embedded PTX is damaged; rebuild symfuse")?;
+    for (name, ptx) in [("symfuse", READY_MADE_PTX), ("symfuse_fused", FUSED_PTX)] {
+        for arch in ptx.archs().filter(|arch| args.arch.is_empty() || args.arch.iter().any(|wanted| wanted == arch)) {
+            let path = args.out.join(format!("{name}.{arch}.ptx"));
+            let text = ptx.text(arch).context("the embedded PTX is damaged; rebuild symfuse")?;
             fs::write(&path, text).with_context(|| format!("--out: cannot write {}", path.display()))?;
             writeln!(stdout(), "{}", path.display())?;
         }

@@ -6,6 +6,8 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "one contract, above, covers every kernel")]
 
 pub mod barrier;
+#[cfg(any(not(target_arch = "nvptx64"), feature = "fusion"))]
+pub mod fusion;
 #[cfg(any(not(target_arch = "nvptx64"), feature = "lsa"))]
 pub mod lsa;
 #[cfg(any(not(target_arch = "nvptx64"), feature = "lsa"))]

@@ -11,6 +11,7 @@ use symfuse::{Error, Options, Ptx, World, include_ptx};
 
 /// Its kernels are those whose registers and code size are limited.
 pub static BENCHMARK_PTX: Ptx = include_ptx!("benchmarks");
+pub static FUSION_PTX: Ptx = include_ptx!("fusion");
 pub static LSA_PTX: Ptx = include_ptx!("lsa");
 pub static MULTIMEM_PTX: Ptx = include_ptx!("multimem");
 /// Only the multimem instructions are replaced, by loops over the ranks.

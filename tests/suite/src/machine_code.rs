@@ -6,10 +6,10 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
-use symfuse::{Ptx, READY_MADE_PTX};
+use symfuse::{FUSED_PTX, Ptx, READY_MADE_PTX};
 
 use crate::harness::{
-    BENCHMARK_PTX, CHECKED_PTX, EMULATED_PTX, EXPERIMENTAL_PTX, LSA_PTX, MULTIMEM_PTX, Outcome, Stop, Suite,
+    BENCHMARK_PTX, CHECKED_PTX, EMULATED_PTX, EXPERIMENTAL_PTX, FUSION_PTX, LSA_PTX, MULTIMEM_PTX, Outcome, Stop, Suite,
 };
 
 pub fn register(suite: &mut Suite) {
@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     suite.add_once("code::no_ready_made_kernel_can_panic", no_ready_made_kernel_can_panic);
     suite.add_once("code::a_call_keeps_its_footprint", a_call_keeps_its_footprint);
     suite.add_once("code::a_tile_is_loaded_before_it_is_folded", a_tile_is_loaded_before_it_is_folded);
+    suite.add_once("code::unused_hooks_cost_nothing", unused_hooks_cost_nothing);
     suite.add_once("code::checks_cost_nothing_when_off", checks_cost_nothing_when_off);
     suite.add_once("code::test_kernels_assemble", test_kernels_assemble);
     for arch in READY_MADE_PTX.archs() {
@@ -140,7 +141,7 @@ fn multimem_has_its_forms(arch: &'static str) -> Outcome {
 }
 
 fn test_kernels_assemble() -> Outcome {
-    let builds = [LSA_PTX, MULTIMEM_PTX, EMULATED_PTX, CHECKED_PTX, EXPERIMENTAL_PTX];
+    let builds = [FUSED_PTX, LSA_PTX, MULTIMEM_PTX, EMULATED_PTX, CHECKED_PTX, EXPERIMENTAL_PTX];
     builds.into_iter().try_for_each(|ptx| ptx.archs().try_for_each(|arch| assemble(ptx, arch, |_| Ok(()))))
 }
 
@@ -167,7 +168,9 @@ fn packets_have_system_scope() -> Outcome {
 }
 
 fn no_ready_made_kernel_can_panic() -> Outcome {
-    assert!(READY_MADE_PTX.archs().all(|arch| !READY_MADE_PTX.text(arch).unwrap().contains("panic")));
+    for ptx in [READY_MADE_PTX, FUSED_PTX] {
+        assert!(ptx.archs().all(|arch| !ptx.text(arch).unwrap().contains("panic")));
+    }
     Ok(())
 }
 
@@ -198,6 +201,18 @@ fn a_tile_is_loaded_before_it_is_folded() -> Outcome {
     let full_runs = runs.filter(|run| run.iter().filter(|opcode| opcode.starts_with("LDG.E.128")).count() >= 16);
     // The copy has one, and eight sources have one for the first tile and one for the others.
     assert!(full_runs.count() >= 3);
+    Ok(())
+}
+
+/// The two differ in a few branches, which keep the hooks from the packs past a call's end.
+fn unused_hooks_cost_nothing() -> Outcome {
+    let listing = assemble(FUSION_PTX, "sm_90", |cubin| tool(Command::new("cuobjdump").arg("-sass").arg(cubin)))?;
+    let [plain, hooked] = ["without_hooks", "with_unused_hooks"].map(|name| {
+        let code = listing.split("Function : ").find(|code| code.starts_with(&format!("{name}\n"))).unwrap();
+        ["", "LDG.E.128", "STG.E.128", "FADD", "STL"]
+            .map(|prefix| code.lines().filter_map(opcode).filter(|opcode| opcode.starts_with(prefix)).count())
+    });
+    assert!(hooked[0] * 100 <= plain[0] * 105 && hooked[1..] == plain[1..], "{hooked:?} against {plain:?}");
     Ok(())
 }
 

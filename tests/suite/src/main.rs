@@ -15,11 +15,14 @@ mod cpp;
 mod differential;
 mod faults;
 mod harness;
+mod hooks;
 mod host;
 mod machine_code;
 mod mailbox;
 mod multimem;
 mod nodes;
+#[path = "../../../src/bin/symfuse/norm.rs"]
+mod norm;
 #[path = "../../../src/bin/symfuse/operation.rs"]
 #[allow(dead_code, reason = "the command uses the rest")]
 mod operation;
@@ -28,6 +31,9 @@ mod overloads;
 mod processes;
 #[path = "../../../src/bin/symfuse/reference.rs"]
 mod reference;
+mod rms_norm;
+mod rows;
+mod scaled_sum;
 
 use std::process::ExitCode;
 
@@ -46,6 +52,7 @@ fn main() -> ExitCode {
     collectives::register(&mut suite);
     differential::register(&mut suite);
     faults::register(&mut suite);
+    hooks::register(&mut suite);
     host::register(&mut suite);
     machine_code::register(&mut suite);
     mailbox::register(&mut suite);
@@ -54,5 +61,8 @@ fn main() -> ExitCode {
     ordering::register(&mut suite);
     overloads::register(&mut suite);
     processes::register(&mut suite);
+    rms_norm::register(&mut suite);
+    rows::register(&mut suite);
+    scaled_sum::register(&mut suite);
     suite.run()
 }

@@ -76,6 +76,7 @@ through_f32! {
     mul_f16x2 = narrow_f16x2(mul_f32(widen_f16x2));
     min_f16x2 = narrow_f16x2(min_f32(widen_f16x2));
     max_f16x2 = narrow_f16x2(max_f32(widen_f16x2));
+    add_bf16x2 = narrow_bf16x2(add_f32(widen_bf16x2));
     min_bf16x2 = narrow_bf16x2(min_f32(widen_bf16x2));
     max_bf16x2 = narrow_bf16x2(max_f32(widen_bf16x2));
 }
@@ -86,4 +87,12 @@ pub fn into_high_bytes(pair: u16) -> u32 {
 
 pub fn div_f32(a: f32, b: f32) -> f32 {
     canonical(a / b)
+}
+
+pub fn sqrt_f32(value: f32) -> f32 {
+    canonical(value.sqrt())
+}
+
+pub fn mul_add_f32(a: f32, b: f32, c: f32) -> f32 {
+    canonical(a.mul_add(b, c))
 }

@@ -22,7 +22,10 @@ fn admit(address: u64, bytes: u64, access: Access) {
                 counter.set(counter.get() + bytes);
             }
             return;
-        } else if thread.stack.contains(&address) || machine.private.iter().any(|range| range.contains(&address)) {
+        } else if thread.stack.contains(&address)
+            || thread.shared.contains(&address) && address + bytes <= thread.shared.end
+            || machine.private.iter().any(|range| range.contains(&address))
+        {
             return;
         } else {
             FaultKind::BadAddress

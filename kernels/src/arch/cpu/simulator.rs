@@ -23,6 +23,9 @@ const STACK_BYTES: usize = 256 << 10;
 /// Each stack takes two of the 65,530 mappings that Linux allows a process by default.
 const MAX_STARTED_THREADS: u32 = 2048;
 const PATIENCE: Duration = Duration::from_millis(50);
+pub(super) const WARP_SLOT_BYTES: u32 = 256;
+/// New shared memory holds NaNs, so that a kernel which counts on zeros fails.
+const UNSET: u128 = u128::MAX;
 
 /// The memory that one rank's kernels may touch.
 #[derive(Clone, Debug)]
@@ -55,6 +58,7 @@ pub struct Launch<'a> {
     pub machine: &'a Machine,
     pub grid: [u32; 3],
     pub block: [u32; 3],
+    pub shared_bytes: u32,
     pub body: &'a dyn Fn(),
     pub traffic: Traffic,
 }
@@ -71,6 +75,10 @@ pub(super) enum Group {
 pub(super) struct Vote {
     pub yes: bool,
     pub path: Path,
+    /// In a shuffle, the thread in `lane` swaps its `value` for that of lane `from`.
+    pub value: u32,
+    pub lane: u32,
+    pub from: u32,
 }
 
 /// Why a thread hands control back.
@@ -96,6 +104,8 @@ struct Task {
 #[derive(Default)]
 pub struct Simulator {
     spare_stacks: Vec<DefaultStack>,
+    /// That of each block that has started and may still run.
+    shared_memory: Vec<Vec<u128>>,
     ready: VecDeque<Task>,
     syncing: BTreeMap<(u32, Group), Vec<Task>>,
 }
@@ -130,7 +140,11 @@ impl Simulator {
             if (alive == 0 || stalled && alive + threads <= MAX_STARTED_THREADS)
                 && let Some(block) = blocks.next()
             {
-                (0..threads).try_for_each(|index| self.start(launch, block, index))?;
+                if alive == 0 {
+                    self.shared_memory.clear();
+                }
+                let shared = self.allocate_shared(WARP_SLOT_BYTES + launch.shared_bytes);
+                (0..threads).try_for_each(|index| self.start(launch, block, index, shared.clone()))?;
                 (alive, polls, polling_since) = (alive + threads, 0, None);
             }
             let Some(mut task) = self.ready.pop_front() else {
@@ -168,7 +182,13 @@ impl Simulator {
         }
     }
 
-    fn start(&mut self, launch: &Launch<'_>, block: u32, index: u32) -> Result<(), String> {
+    fn allocate_shared(&mut self, bytes: u32) -> Range<u64> {
+        let memory = self.shared_memory.push_mut(std::vec![UNSET; (bytes as usize).div_ceil(size_of::<u128>())]);
+        let start = memory.as_mut_ptr() as u64;
+        start..start + u64::from(bytes)
+    }
+
+    fn start(&mut self, launch: &Launch<'_>, block: u32, index: u32, shared: Range<u64>) -> Result<(), String> {
         let stack = self.spare_stacks.pop().map_or_else(|| DefaultStack::new(STACK_BYTES), Ok).map_err(|error| {
             "no stack for a simulated thread; use fewer ranks or smaller blocks: ".to_string() + &error.to_string()
         })?;
@@ -177,7 +197,7 @@ impl Simulator {
         let coroutine = Coroutine::with_stack(stack, move |yielder, _| {
             // SAFETY: `run` borrows the launch until every coroutine has ended or been reset.
             let launch = unsafe { &*launch.cast::<Launch<'_>>() };
-            let thread = GpuThread { launch, block, index, stack: addresses, path: Cell::default(), yielder };
+            let thread = GpuThread { launch, block, index, stack: addresses, shared, path: Cell::default(), yielder };
             thread.make_current();
             (launch.body)();
         });
@@ -191,9 +211,11 @@ impl Simulator {
         waiting.push(task);
         if waiting.len() == threads as usize {
             let path = waiting.iter().map(|task| task.vote.path).fold(Path::default(), Path::joined);
-            let vote = Vote { yes: waiting.iter().all(|task| task.vote.yes), path };
+            let (yes, mut values) = (waiting.iter().all(|task| task.vote.yes), [0; 32]);
+            waiting.iter().for_each(|task| values[task.vote.lane as usize] = task.vote.value);
+            let answer = |own: Vote| Vote { yes, path, value: values[own.from as usize], ..own };
             // Last in, first out: a kernel that relies on the order of its threads should fail.
-            self.ready.extend(waiting.drain(..).rev().map(|task| Task { vote, ..task }));
+            self.ready.extend(waiting.drain(..).rev().map(|task| Task { vote: answer(task.vote), ..task }));
             self.syncing.remove(&key);
         }
     }

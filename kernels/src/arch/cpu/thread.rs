@@ -9,13 +9,15 @@ use std::time::Instant;
 use corosensei::Yielder;
 
 use super::links::Path;
-use super::simulator::{Group, Launch, Pause, Vote};
+use super::simulator::{Group, Launch, Pause, Vote, WARP_SLOT_BYTES};
 
 pub(super) struct GpuThread<'a> {
     pub launch: &'a Launch<'a>,
     pub block: u32,
     pub index: u32,
     pub stack: Range<u64>,
+    /// The warps' slots, and then what the launch asked for.
+    pub shared: Range<u64>,
     pub path: Cell<Path>,
     pub yielder: &'a Yielder<Vote, Pause>,
 }
@@ -35,10 +37,14 @@ impl GpuThread<'_> {
         self.launch.traffic.trips.update(|trips| trips.max(path.trips));
     }
 
-    fn sync(&self, group: Group, threads: u32, yes: bool) -> bool {
-        let vote = self.pause(Pause::Sync { group, threads, vote: Vote { yes, path: self.path.get() } });
+    fn sync(&self, group: Group, threads: u32, vote: Vote) -> Vote {
+        let vote = self.pause(Pause::Sync { group, threads, vote: Vote { path: self.path.get(), ..vote } });
         self.path.set(vote.path);
-        vote.yes
+        vote
+    }
+
+    fn sync_lanes(&self, mask: u32, vote: Vote) -> Vote {
+        self.sync(Group::Lanes { warp: self.index / 32, mask }, mask.count_ones(), vote)
     }
 
     /// Lets other threads run. After a group sync, returns the group's vote.
@@ -99,7 +105,7 @@ pub unsafe fn sync_warps(id: u32, threads: u32) {
 }
 
 pub unsafe fn vote_warps(id: u32, threads: u32, vote: bool) -> bool {
-    with_current(|thread| thread.sync(Group::Warps { id }, threads, vote))
+    with_current(|thread| thread.sync(Group::Warps { id }, threads, Vote { yes: vote, ..Vote::default() }).yes)
 }
 
 pub unsafe fn sync_lanes(mask: u32) {
@@ -108,10 +114,21 @@ pub unsafe fn sync_lanes(mask: u32) {
 }
 
 pub unsafe fn vote_lanes(mask: u32, vote: bool) -> bool {
+    with_current(|thread| thread.sync_lanes(mask, Vote { yes: vote, ..Vote::default() }).yes)
+}
+
+pub unsafe fn shuffle(mask: u32, value: u32, from: u32) -> u32 {
     with_current(|thread| {
-        let group = Group::Lanes { warp: thread.index / 32, mask };
-        thread.sync(group, mask.count_ones(), vote)
+        thread.sync_lanes(mask, Vote { value, lane: thread.index % 32, from, ..Vote::default() }).value
     })
+}
+
+pub fn shared() -> u64 {
+    warp_slots() + u64::from(WARP_SLOT_BYTES)
+}
+
+pub fn warp_slots() -> u64 {
+    with_current(|thread| thread.shared.start)
 }
 
 pub fn now_ns() -> u64 {

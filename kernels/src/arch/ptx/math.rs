@@ -17,6 +17,36 @@ super::binary_instructions! {
 }
 
 #[inline(always)]
+pub fn sqrt_f32(mut value: f32) -> f32 {
+    // SAFETY: the instruction touches registers only.
+    unsafe { asm!("sqrt.rn.f32 {0}, {0};", inout(reg32) value, options(pure, nomem, nostack)) };
+    value
+}
+
+#[inline(always)]
+pub fn mul_add_f32(a: f32, b: f32, mut c: f32) -> f32 {
+    // SAFETY: the instruction touches registers only.
+    unsafe {
+        asm!("fma.rn.f32 {0}, {1}, {2}, {0};", inout(reg32) c, in(reg32) a, in(reg32) b, options(pure, nomem, nostack))
+    };
+    c
+}
+
+/// sm_80 has no such addition, so this multiplies by one as well.
+#[inline(always)]
+pub fn add_bf16x2(a: u32, mut b: u32) -> u32 {
+    // SAFETY: the instruction touches registers only.
+    unsafe {
+        asm!(
+            "fma.rn.bf16x2 {0}, {1}, {2}, {0};",
+            inout(reg32) b, in(reg32) a, in(reg32) 0x3f80_3f80,
+            options(pure, nomem, nostack),
+        );
+    }
+    b
+}
+
+#[inline(always)]
 pub fn add_f64(a: f64, b: f64) -> f64 {
     a + b
 }

@@ -1,6 +1,9 @@
 //! A thread's place in the grid, group synchronisation and the clock.
 
-use core::arch::asm;
+use core::arch::{asm, global_asm};
+
+// Only kernels that use them are given these.
+global_asm!(".extern .shared .align 16 .b8 symfuse_shared[];", ".shared .align 16 .b8 symfuse_warp_slots[256];");
 
 macro_rules! special_xyz {
     ($register:literal) => {{
@@ -94,6 +97,42 @@ pub unsafe fn vote_lanes(mask: u32, vote: bool) -> bool {
         sync_lanes(mask);
         vote!(vote, "vote.sync.all.pred p, p, {1}", mask)
     }
+}
+
+/// The `value` of lane `from`, which is in `mask`.
+#[inline(always)]
+pub unsafe fn shuffle(mask: u32, mut value: u32, from: u32) -> u32 {
+    // SAFETY: the caller brings all the lanes here.
+    unsafe {
+        asm!(
+            "shfl.sync.idx.b32 {0}, {0}, {1}, 31, {2};",
+            inout(reg32) value, in(reg32) from, in(reg32) mask,
+            options(nostack),
+        );
+    }
+    value
+}
+
+macro_rules! shared_addresses {
+    ($($(#[$doc:meta])* $name:ident = $variable:literal;)*) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        pub fn $name() -> u64 {
+            let address;
+            // SAFETY: only takes an address.
+            unsafe {
+                asm!(concat!("cvta.shared.u64 {}, ", $variable, ";"), out(reg64) address, options(pure, nomem, nostack))
+            };
+            address
+        }
+    )*};
+}
+
+shared_addresses! {
+    /// The shared memory that the launch asked for.
+    shared = "symfuse_shared";
+    /// Eight bytes for each warp of the block.
+    warp_slots = "symfuse_warp_slots";
 }
 
 #[inline(always)]

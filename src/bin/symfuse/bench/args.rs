@@ -9,12 +9,23 @@ use symfuse::{Algorithm, Collective, ReduceOp};
 use crate::operation::{Combine, Kind};
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, disable_help_subcommand = true)]
 pub struct Command {
     /// What to time
-    pub operation: Name,
+    #[arg(required = true)]
+    pub operation: Option<Name>,
+
+    #[command(subcommand)]
+    pub fused: Option<Fused>,
 
     #[command(flatten)]
     pub args: Args,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Fused {
+    /// Time and check the fused all-reduce, residual add and RMSNorm
+    AllReduceRmsnorm(super::rms_norm::Args),
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]

@@ -236,7 +236,7 @@ impl<'a, T: Scalar> Bench<'a, T> {
     }
 }
 
-fn timed(comm: &Communicator, start: &OnceLock<Instant>, enqueue: impl FnOnce() -> Result<()>) -> Result<Duration> {
+pub fn timed(comm: &Communicator, start: &OnceLock<Instant>, enqueue: impl FnOnce() -> Result<()>) -> Result<Duration> {
     comm.host_barrier()?;
     let start = *start.get_or_init(|| Instant::now() + START_DELAY);
     while Instant::now() < start {

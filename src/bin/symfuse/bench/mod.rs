@@ -4,13 +4,14 @@ mod args;
 mod json;
 mod measure;
 mod plot;
+mod rms_norm;
 mod table;
 
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use args::{Algo, BackendChoice, DataType, Name, Op};
+use args::{Algo, BackendChoice, DataType, Fused, Name, Op};
 pub use args::{Args, Command};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use measure::{Bench, Case, Timing};
@@ -82,7 +83,16 @@ impl Results {
     }
 }
 
-pub fn run(operation: Name, mut args: Args, options: Options) -> Result<()> {
+impl Command {
+    pub fn run(self, options: Options) -> Result<()> {
+        match self.fused {
+            Some(Fused::AllReduceRmsnorm(args)) => rms_norm::run(&args, &options),
+            None => run(self.operation.unwrap_or_default(), self.args, options),
+        }
+    }
+}
+
+fn run(operation: Name, mut args: Args, options: Options) -> Result<()> {
     let launcher = Launcher::detect()?.filter(|launcher| launcher.size > 1);
     launcher.map(|launcher| args.adopt_launcher(launcher.size)).transpose()?;
     args.validate()?;
@@ -95,8 +105,11 @@ pub fn run(operation: Name, mut args: Args, options: Options) -> Result<()> {
     args.plot.as_deref().map(plot::check_path).transpose()?;
     let options = args.ranks_per_node.into_iter().fold(options, Options::ranks_per_node);
     let options = if args.timeout == 0 { options } else { options.timeout(Duration::from_secs(args.timeout.into())) };
-    let world =
-        if launcher.is_some() { Communicator::from_launcher(&options)?.into() } else { open_world(args, &options)? };
+    let world = if launcher.is_some() {
+        Communicator::from_launcher(&options)?.into()
+    } else {
+        open_world([args.ranks(), args.gpus], args.backend, args.vs.is_some(), &options)?
+    };
 
     let root = if operation.kind().has_root() { args.root.into() } else { -1 };
     let mut results = Results { operation, root, ranks: args.ranks(), ..Results::default() };
@@ -151,9 +164,8 @@ fn progress_bar(operation: Name, args: &Args) -> Result<ProgressBar> {
     Ok(ProgressBar::new(rows).with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
-fn open_world(args: &Args, options: &Options) -> Result<World> {
-    let (ranks, gpus) = (args.ranks(), args.gpus);
-    let why_cpu = if args.backend == BackendChoice::Cpu {
+fn open_world([ranks, gpus]: [u32; 2], backend: BackendChoice, needs_nccl: bool, options: &Options) -> Result<World> {
+    let why_cpu = if backend == BackendChoice::Cpu {
         "--backend is cpu".to_owned()
     } else {
         if ranks > gpus {
@@ -161,7 +173,7 @@ fn open_world(args: &Args, options: &Options) -> Result<World> {
             unsafe { symfuse::prepare_shared_gpu(ranks.div_ceil(gpus)) }?;
         }
         match symfuse::gpus() {
-            Err(error @ Error::NoGpu(_)) if args.backend == BackendChoice::Auto => error.to_string(),
+            Err(error @ Error::NoGpu(_)) if backend == BackendChoice::Auto => error.to_string(),
             found => {
                 let found = found?.len();
                 ensure!(gpus as usize <= found, "-g is {gpus} and this machine has {found}; use --ranks to share them");
@@ -170,7 +182,7 @@ fn open_world(args: &Args, options: &Options) -> Result<World> {
             }
         }
     };
-    if args.vs.is_some() {
+    if needs_nccl {
         bail!("--vs nccl needs a GPU ({why_cpu}); leave it out to run on the CPU back end");
     }
     Ok(World::cpu(ranks as usize, options)?)

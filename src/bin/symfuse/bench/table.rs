@@ -16,7 +16,7 @@ pub fn silence() {
     IS_SILENT.store(true, Ordering::Relaxed);
 }
 
-fn print(line: impl Display) -> io::Result<()> {
+pub fn print(line: impl Display) -> io::Result<()> {
     if IS_SILENT.load(Ordering::Relaxed) { Ok(()) } else { writeln!(stdout(), "{line}") }
 }
 
@@ -50,7 +50,13 @@ pub fn header(operation: Name, args: &Args, world: &World) -> anyhow::Result<()>
     ))?;
 
     comment("")?;
-    describe_devices(args, world)?;
+    describe_devices(world)?;
+    if args.vs.is_some() {
+        let setting = |name| format!("{name}={}", std::env::var(name).unwrap_or_else(|_| "unset".to_owned()));
+        let settings = ["NCCL_MAX_CTAS", "NCCL_SYM_CTAS", "NCCL_SYM_KERNEL"].map(setting).join(" ");
+        comment(format_args!("nccl is NCCL's own call with {settings}, not tuned per size"))?;
+        comment("ratio is its time over ours; the two may use different numbers of blocks")?;
+    }
     comment("")?;
 
     let (mut titles, mut units) = (String::new(), String::new());
@@ -70,7 +76,7 @@ pub fn header(operation: Name, args: &Args, world: &World) -> anyhow::Result<()>
     Ok([first, second, third].iter().try_for_each(comment)?)
 }
 
-fn describe_devices(args: &Args, world: &World) -> anyhow::Result<()> {
+pub fn describe_devices(world: &World) -> anyhow::Result<()> {
     let Backend::Gpu { nccl, ranks_on_device, .. } = world.ranks()[0].properties().backend else {
         return Ok(comment("Using the CPU back end: the times are a simulation's, and say nothing of a GPU's")?);
     };
@@ -83,12 +89,6 @@ fn describe_devices(args: &Args, world: &World) -> anyhow::Result<()> {
     }
     if ranks_on_device > 1 {
         comment("Ranks share a GPU, so their traffic crosses its memory and no link")?;
-    }
-    if args.vs.is_some() {
-        let setting = |name| format!("{name}={}", std::env::var(name).unwrap_or_else(|_| "unset".to_owned()));
-        let settings = ["NCCL_MAX_CTAS", "NCCL_SYM_CTAS", "NCCL_SYM_KERNEL"].map(setting).join(" ");
-        comment(format_args!("nccl is NCCL's own call with {settings}, not tuned per size"))?;
-        comment("ratio is its time over ours; the two may use different numbers of blocks")?;
     }
     Ok(())
 }

@@ -1,5 +1,9 @@
 //! Groups of threads that make a call together.
 
+mod reduce;
+
+use bytemuck::Pod;
+
 use crate::arch::thread;
 use crate::checks;
 use crate::fault::FaultKind;
@@ -31,6 +35,20 @@ pub trait Coop: Group {
     ///
     /// Every thread of the group makes the call.
     unsafe fn sync_all(self, vote: bool) -> bool;
+
+    /// Combines one value of up to 8 bytes from each thread, and gives all threads the result.
+    ///
+    /// Neighbours are combined in pairs, then those results in pairs, and so on, with the lower
+    /// threads' on the left. So the bits depend only on the values and the group's size.
+    ///
+    /// # Safety
+    ///
+    /// Every thread of the group makes the call.
+    #[inline(always)]
+    unsafe fn reduce<V: Pod>(self, value: V, op: impl Fn(V, V) -> V) -> V {
+        // SAFETY: the same contract.
+        unsafe { reduce::among_warps(self, value, op) }
+    }
 
     /// The same group with up to `PACKS` 16-byte loads in flight per thread, instead of 16. Fewer
     /// give less bandwidth and take fewer registers: with 8 a call fits in 64. Results do not depend on it.
@@ -77,6 +95,13 @@ impl Block {
     pub fn count(self) -> u32 {
         let [x, y, z] = thread::grid_shape();
         x * y * z
+    }
+
+    /// This block's shared memory, which has the launch's `Grid::shared_bytes` and is aligned to
+    /// 16 bytes. It starts out with any bits.
+    #[inline(always)]
+    pub fn shared<T>(self) -> *mut T {
+        thread::shared() as *mut T
     }
 }
 
@@ -170,6 +195,12 @@ impl<const N: u32> Coop for Tile<N> {
         // SAFETY: the caller brings the whole tile.
         if N == 1 { vote } else { unsafe { thread::vote_lanes(self.lanes(), vote) } }
     }
+
+    #[inline(always)]
+    unsafe fn reduce<V: Pod>(self, value: V, op: impl Fn(V, V) -> V) -> V {
+        // SAFETY: the caller brings the whole tile.
+        unsafe { reduce::among_lanes(self, self.size(), value, &op) }
+    }
 }
 
 /// Consecutive warps of a block, for kernels whose warps have different jobs.
@@ -258,5 +289,11 @@ impl<C: Coop, const PACKS: usize> Coop for Unrolled<C, PACKS> {
     unsafe fn sync_all(self, vote: bool) -> bool {
         // SAFETY: the same contract.
         unsafe { self.0.sync_all(vote) }
+    }
+
+    #[inline(always)]
+    unsafe fn reduce<V: Pod>(self, value: V, op: impl Fn(V, V) -> V) -> V {
+        // SAFETY: the same contract.
+        unsafe { self.0.reduce(value, op) }
     }
 }

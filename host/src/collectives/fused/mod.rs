@@ -1,0 +1,107 @@
+//! The collectives that compute as well.
+
+mod methods;
+mod norm_plan;
+mod rms_norm;
+mod scaled_sum;
+
+use cudarc::driver::CudaStream;
+pub use norm_plan::BOARD_SLOTS;
+pub use rms_norm::{NormElement, Normed};
+pub use scaled_sum::Gradient;
+
+use super::lsa::Lsa;
+use super::operand::{Buffer, Place};
+use super::{Algorithm, Calls};
+use crate::error::require;
+use crate::rendezvous::lock;
+use crate::{Error, Result, gpu};
+
+/// A buffer, under its argument's name.
+struct Argument<'a> {
+    name: &'static str,
+    buffer: Buffer<'a>,
+    item_bytes: usize,
+    is_written: bool,
+}
+
+impl<'a> Argument<'a> {
+    fn read<T>(name: &'static str, buffer: Buffer<'a>) -> Option<Self> {
+        Some(Self { name, buffer, item_bytes: size_of::<T>(), is_written: false })
+    }
+
+    fn written<T>(name: &'static str, buffer: Buffer<'a>) -> Option<Self> {
+        Some(Self { name, buffer, item_bytes: size_of::<T>(), is_written: true })
+    }
+}
+
+impl<'a> Calls<'_, 'a> {
+    /// What a fused call runs on. `mend` says what to call where there is none.
+    fn lsa_for_fusing(&self, needs_peers: bool, mend: &str) -> Result<&'a Lsa> {
+        let lack = match self.collectives.lsa.as_deref() {
+            None => "need symfuse's own kernels, and these collectives are NCCL's",
+            Some(lsa) if needs_peers && lsa.nodes() > 1 => "work within one node only",
+            Some(lsa) if needs_peers && lsa.options.algorithm == Algorithm::Multimem => "do not use the switch",
+            Some(lsa) => return Ok(lsa),
+        };
+        Err(Error::Unsupported(format!("fused calls {lack}; {mend}")))
+    }
+
+    /// Checks the buffers, and orders them and the stream around the launches. `prepare` does all else
+    /// that can refuse the call, and returns what launches it.
+    fn fuse<const N: usize, F: FnOnce() -> Result<()>>(
+        &self,
+        mut arguments: [Option<Argument<'_>>; N],
+        prepare: impl FnOnce([Option<Place>; N], Option<&'a CudaStream>) -> Result<F>,
+    ) -> Result<()> {
+        let (collectives, rank) = (self.collectives, &self.collectives.rank);
+        if let Some(stream) = self.stream {
+            rank.gpu("a CUDA stream")?.check_other_stream(stream)?;
+        }
+        arguments.iter().flatten().try_for_each(|argument| argument.buffer.belongs_to(rank, argument.name))?;
+        rank.check_health()?;
+
+        let (_turn, gpu) = (lock(&collectives.turn), rank.as_gpu());
+        let _context = gpu.map(|gpu| gpu.enter()).transpose()?;
+        let own_stream = gpu.map(|gpu| gpu.stream());
+        let is_tracked = arguments.iter().flatten().any(|argument| argument.buffer.home().is_some());
+        let stream = self.stream.or(own_stream.as_deref());
+        let tracking = stream.filter(|_| is_tracked).map_or(Ok(None), gpu::unless_capturing)?;
+
+        let (mut extents, mut _in_use) = ([None; N], [const { None }; N]);
+        for (index, argument) in arguments.iter_mut().enumerate() {
+            let Some(Argument { name, buffer, item_bytes, is_written }) = argument else { continue };
+            let bytes = (buffer.len * *item_bytes) as u64;
+            let (place, guard) = buffer.acquire(rank, tracking)?;
+            let extent = Extent { name, place, bytes, is_written: *is_written };
+            extents.iter().flatten().try_for_each(|other| extent.keep_apart(other))?;
+            (extents[index], _in_use[index]) = (Some(extent), guard);
+        }
+        let launch = prepare(extents.map(|extent| extent.map(|extent| extent.place)), self.stream)?;
+        collectives.in_order(self.stream, launch)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Extent {
+    name: &'static str,
+    place: Place,
+    bytes: u64,
+    is_written: bool,
+}
+
+impl Extent {
+    /// Only unsafe code can make two buffers of one memory, as from a pointer into a window.
+    fn keep_apart(&self, other: &Self) -> Result<()> {
+        let (own, others) = (self.place, other.place);
+        for [a, b] in [[own.address, others.address], [own.local(), others.address], [own.address, others.local()]] {
+            require!(
+                !(self.is_written || other.is_written) || a >= b + other.bytes || b >= a + self.bytes,
+                "{} at {b:#x} and {} at {a:#x} overlap; keep them apart",
+                other.name,
+                self.name
+            );
+        }
+        Ok(())
+    }
+}

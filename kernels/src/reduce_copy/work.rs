@@ -1,0 +1,87 @@
+//! What the loop does between its loads and its stores.
+
+use crate::Element;
+use crate::arch::thread;
+use crate::element::Registers;
+use crate::op::Fold;
+use crate::pack::Pack;
+
+/// Which elements of the call a pack holds: `count` of them, `step` apart.
+#[derive(Clone, Copy)]
+pub struct At {
+    pub first: u64,
+    pub step: u64,
+    pub count: usize,
+}
+
+pub trait Work<T: Element> {
+    type Output: Element;
+    type Accumulator: Copy;
+    /// The elements of one pack of `T`, as `Output`s.
+    type Result: Copy + Default;
+
+    /// Whether it runs the caller's hooks, which must see each element once and nothing else.
+    const HOOKED: bool;
+    /// See [`Fold::TOTAL`].
+    const TOTAL: bool;
+    const RESIZES: bool = T::BYTES != Self::Output::BYTES;
+
+    /// The result where there is one source.
+    fn alone(&self, only: Pack, at: At) -> Self::Result;
+    fn start(&self, first: Pack, at: At) -> Self::Accumulator;
+    fn fold(&self, so_far: Self::Accumulator, next: Pack, source: u32, at: At) -> Self::Accumulator;
+    fn finish(&self, so_far: Self::Accumulator, at: At) -> Self::Result;
+
+    /// Has a result computed here, which frees the wide registers.
+    fn pinned(result: Self::Result) -> Self::Result;
+    /// A result is one pack, unless the output is the larger type.
+    fn pack(result: &Self::Result, index: usize) -> Pack;
+
+    /// The output's bytes for so many of the input's.
+    #[inline(always)]
+    fn resized(bytes: u64) -> u64 {
+        if Self::RESIZES { bytes / T::BYTES * Self::Output::BYTES } else { bytes }
+    }
+}
+
+/// An operator with no hooks.
+pub struct Plain<O>(pub O);
+
+impl<T: Element, O: Fold<T>> Work<T> for Plain<O> {
+    type Output = T;
+    type Accumulator = O::Accumulator;
+    type Result = Pack;
+
+    const HOOKED: bool = false;
+    const TOTAL: bool = O::TOTAL;
+
+    #[inline(always)]
+    fn alone(&self, only: Pack, _: At) -> Pack {
+        only
+    }
+
+    #[inline(always)]
+    fn start(&self, first: Pack, _: At) -> O::Accumulator {
+        self.0.start(first)
+    }
+
+    #[inline(always)]
+    fn fold(&self, so_far: O::Accumulator, next: Pack, _: u32, _: At) -> O::Accumulator {
+        self.0.fold(so_far, next)
+    }
+
+    #[inline(always)]
+    fn finish(&self, so_far: O::Accumulator, _: At) -> Pack {
+        self.0.finish(so_far)
+    }
+
+    #[inline(always)]
+    fn pinned(result: Pack) -> Pack {
+        Pack(result.map(thread::pinned_32))
+    }
+
+    #[inline(always)]
+    fn pack(result: &Pack, _: usize) -> Pack {
+        *result
+    }
+}

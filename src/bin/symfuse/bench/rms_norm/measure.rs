@@ -1,0 +1,140 @@
+//! Timing and checking one shape.
+
+use std::sync::OnceLock;
+
+use symfuse::cudarc::driver::CudaSlice;
+use symfuse::{Algorithm, CollectiveOptions, Collectives, ReduceOp, Result, SymBuffer, World};
+
+use crate::bench::measure::timed;
+use crate::norm::{Buffers, Data, Half, Shape};
+
+const SAMPLES: usize = 5;
+const REPLAYS: u32 = 4;
+/// A graph has as many calls as move about this much over all ranks, within limits.
+const GRAPH_BYTES: usize = 128 << 20;
+
+/// What is timed.
+#[derive(Clone, Copy)]
+pub enum Steps {
+    Fused,
+    NormAlone,
+    /// An all-reduce, and then the add-and-norm kernel.
+    Pair(Summed),
+}
+
+#[derive(Clone, Copy)]
+pub enum Summed {
+    Apart,
+    InPlace,
+    /// In place, in a buffer that is no window.
+    Plain,
+}
+
+struct Rank<T> {
+    ours: Collectives,
+    /// What does a pair's all-reduce, if not `ours`.
+    nccl: Option<Collectives>,
+    input: SymBuffer<T>,
+    sum: SymBuffer<T>,
+    plain: Option<CudaSlice<u16>>,
+    buffers: Buffers<T>,
+}
+
+impl<T: Half> Rank<T> {
+    fn call(&mut self, steps: Steps, shape: Shape) -> Result<()> {
+        let Self { ours, nccl, input, sum, plain, buffers } = self;
+        let (summer, len) = (nccl.as_ref().unwrap_or(ours), shape.len());
+        match steps {
+            Steps::Fused => buffers.call(ours, true, input.slice(..len)?.into(), shape),
+            Steps::NormAlone => buffers.call(ours, false, input.slice(..len)?.into(), shape),
+            Steps::Pair(Summed::Apart) => {
+                summer.all_reduce(input.slice(..len)?, sum.slice_mut(..len)?, ReduceOp::Sum)?;
+                buffers.call(ours, false, sum.slice(..len)?.into(), shape)
+            }
+            Steps::Pair(summed) => {
+                let plain = plain.as_mut().filter(|_| matches!(summed, Summed::Plain));
+                // SAFETY: any 16 bits are a `T`.
+                if let Some(mut plain) = plain.and_then(|plain| unsafe { plain.transmute_mut::<T>(len) }) {
+                    summer.all_reduce_in_place(&mut plain, ReduceOp::Sum)?;
+                    return buffers.call(ours, false, (&plain).into(), shape);
+                }
+                summer.all_reduce_in_place(sum.slice_mut(..len)?, ReduceOp::Sum)?;
+                buffers.call(ours, false, sum.slice(..len)?.into(), shape)
+            }
+        }
+    }
+}
+
+pub struct Bench<'a, T> {
+    world: &'a World,
+    ranks: Vec<Rank<T>>,
+}
+
+impl<'a, T: Half> Bench<'a, T> {
+    pub fn new(world: &'a World, shapes: &[Shape], algorithm: Algorithm, with_nccl: bool) -> Result<Self> {
+        let most = |of: fn(&Shape) -> usize| shapes.iter().map(of).max().unwrap_or(1);
+        let largest = Shape { tokens: most(|shape| shape.tokens), hidden: most(|shape| shape.hidden), fp8: None };
+        let values = Data::<T>::random(1, largest.hidden).input(0, largest);
+        let ranks = world.each(|comm| {
+            let collectives = |algorithm| Collectives::new(comm, &CollectiveOptions::new().algorithm(algorithm));
+            let stream = comm.stream().filter(|_| with_nccl);
+            let mut rank = Rank {
+                plain: stream.map(|stream| stream.alloc_zeros(largest.len())).transpose()?,
+                ours: collectives(algorithm)?,
+                nccl: with_nccl.then(|| collectives(Algorithm::Nccl)).transpose()?,
+                input: comm.alloc(largest.len())?,
+                sum: comm.alloc(largest.len())?,
+                buffers: Buffers::new(comm, largest, 0)?,
+            };
+            rank.input.write(&values)?;
+            rank.buffers.residual.write(&values)?;
+            rank.buffers.weight.write(&values[..largest.hidden])?;
+            Ok(rank)
+        })?;
+        Ok(Self { world, ranks })
+    }
+
+    pub fn load_norm(&mut self, shapes: &[Shape]) -> Result<()> {
+        let empty = |rank: &mut Rank<T>, &shape| rank.call(Steps::NormAlone, Shape { tokens: 0, ..shape });
+        self.world
+            .each_with(&mut self.ranks, |_, rank| shapes.iter().try_for_each(|shape| empty(rank, shape)))
+            .map(drop)
+    }
+
+    /// The median microseconds per call in a replayed graph, on the slowest rank.
+    pub fn time(&mut self, steps: Steps, shape: Shape) -> Result<f64> {
+        let on_gpu = self.world.ranks()[0].stream().is_some();
+        let calls = (GRAPH_BYTES / (size_of::<T>() * shape.len() * self.ranks.len())).clamp(2, 100) as u32;
+        let (calls, replays, samples) = if on_gpu { (calls, REPLAYS, SAMPLES) } else { (1, 1, 1) };
+        let starts = vec![OnceLock::new(); samples];
+        let times = self.world.each_with(&mut self.ranks, |comm, rank| {
+            // The first call loads kernels, and has NCCL connect.
+            rank.call(steps, shape)?;
+            let mut graph = comm.capture(|| (0..calls).try_for_each(|_| rank.call(steps, shape)))?;
+            // SAFETY: the rank's buffers and collectives outlive the graph, which all ranks replay alike.
+            let mut replay = |times: u32| (0..times).try_for_each(|_| unsafe { graph.launch() });
+            replay(on_gpu.into())?;
+            let times = starts.iter().map(|start| timed(comm, start, || replay(replays))).collect::<Result<Vec<_>>>();
+            comm.host_barrier().and(times)
+        })?;
+        let mut slowest: Vec<_> =
+            (0..samples).filter_map(|sample| times.iter().map(|rank| rank[sample]).max()).collect();
+        slowest.sort();
+        Ok(slowest[samples / 2].as_secs_f64() * 1e6 / f64::from(calls * replays))
+    }
+
+    /// Makes one fused call on fresh data, and counts what is wrong on all ranks.
+    pub fn check(&mut self, shape: Shape) -> Result<usize> {
+        let data = Data::<T>::random(self.ranks.len(), shape.hidden);
+        let wrong = self.world.each_with(&mut self.ranks, |comm, rank| {
+            let own = comm.rank() as usize;
+            rank.input.slice_mut(..shape.len())?.write(&data.input(own, shape))?;
+            rank.buffers.fill(&data, own, shape)?;
+            comm.host_barrier()?;
+            rank.call(Steps::Fused, shape)?;
+            comm.host_barrier()?;
+            Ok(data.count_wrong(own, shape, &rank.buffers.read(shape)?))
+        })?;
+        Ok(wrong.into_iter().sum())
+    }
+}
