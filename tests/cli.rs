@@ -241,8 +241,7 @@ fn the_fused_norm_is_timed_and_checked() {
     let folder = tempfile::tempdir().unwrap();
     let command = "bench all-reduce-rmsnorm --backend cpu --ranks 3 --tokens 1,5 --hidden 300 -d half --fp8 per-token";
     let table = stdout_in(folder.path(), &format!("{command} -J out.json"));
-    let rows = table.lines().filter(|line| !line.starts_with('#')).map(|line| Vec::from_iter(line.split_whitespace()));
-    assert_eq!(Vec::from_iter(rows.map(|row| [row[0], row[1], row[3]])), [["1", "300", "0"], ["5", "300", "0"]]);
+    assert_eq!([0, 1, 3].map(|index| column(&table, index)), [["1", "5"], ["300", "300"], ["0", "0"]]);
     assert!(table.contains("Over unfused: geometric mean"));
     assert!(fs::read_to_string(folder.path().join("out.json")).unwrap().contains(r#""tokens": 5"#));
     for (flags, words) in [("--hidden 32769", "--hidden"), ("--tokens 0", "--tokens"), ("--vs nccl", "needs a GPU")] {

@@ -113,7 +113,8 @@ fn run(operation: Name, mut args: Args, options: Options) -> Result<()> {
 
     let root = if operation.kind().has_root() { args.root.into() } else { -1 };
     let mut results = Results { operation, root, ranks: args.ranks(), ..Results::default() };
-    let progress = progress_bar(operation, args)?;
+    let cases = args.data_types().count() * args.ops(operation.kind()).count();
+    let progress = progress_bar(args.size_count().saturating_mul(cases as u64))?;
     for data_type in args.data_types() {
         let sweep = match data_type {
             DataType::Int8 => sweep::<i8>,
@@ -157,11 +158,9 @@ fn check_output(flag: &str, file: &Path) -> Result<()> {
 }
 
 /// It shows only if standard error is a terminal, and is drawn only between measurements.
-fn progress_bar(operation: Name, args: &Args) -> Result<ProgressBar> {
-    let rows =
-        args.size_count().saturating_mul((args.data_types().count() * args.ops(operation.kind()).count()) as u64);
+fn progress_bar(steps: u64) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg:24}")?;
-    Ok(ProgressBar::new(rows).with_style(style).with_finish(ProgressFinish::AndClear))
+    Ok(ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
 fn open_world([ranks, gpus]: [u32; 2], backend: BackendChoice, needs_nccl: bool, options: &Options) -> Result<World> {

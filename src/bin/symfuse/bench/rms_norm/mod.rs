@@ -4,7 +4,7 @@ mod args;
 mod measure;
 mod rivals;
 
-use std::fs;
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 pub use args::Args;
@@ -14,7 +14,7 @@ use serde_json::json;
 use symfuse::{Backend, Launcher, Options, World, bf16, f16};
 
 use super::args::name;
-use super::{json::free_path, open_world, table};
+use super::{json::free_path, open_world, progress_bar, table};
 use crate::norm::{Half, Shape};
 
 /// The times are microseconds.
@@ -43,7 +43,8 @@ pub fn run(args: &Args, options: &Options) -> Result<()> {
     if args.as_rival {
         return Ok(());
     }
-    print(&world, args, &rows)?;
+    summarise(&rows, "unfused", |row| Some(row.unfused))?;
+    summarise(&rows, "nccl", |row| row.nccl)?;
     if let Some(path) = json_path {
         let results = rows.iter().map(|&Row { shape, fused, norm_alone, unfused, nccl, wrong }| {
             json!({
@@ -72,20 +73,29 @@ fn sweep<T: Half>(world: &World, args: &Args) -> Result<Vec<Row>> {
     }
     let mut bench = Bench::<T>::new(world, &shapes, args.algo.algorithm(), false)
         .context("cannot set up, with buffers for the most --tokens and the largest --hidden")?;
-    let measure = |&shape: &Shape| {
+    describe(world, args)?;
+    let nccl = args.vs.and(sharing).map(|sharing| rivals::best_times(&shapes, sharing)).transpose()?;
+    let titles = ["hidden", "fused", "#wrong", "norm", "unfused", "ratio", "nccl", "ratio"];
+    let titles = titles[..if nccl.is_some() { 8 } else { 6 }].iter().map(|title| format!("{title:>10}"));
+    table::comment("")?;
+    table::comment(format_args!("tokens{}", titles.collect::<String>()))?;
+
+    let progress = progress_bar(shapes.len() as u64)?;
+    let measure = |(index, &shape): (usize, &Shape)| {
+        progress.set_message(format!("{} tokens of {}", shape.tokens, shape.hidden));
         let mut time = |steps| bench.time(steps, shape);
         let (fused, norm_alone) = (time(Steps::Fused)?, time(Steps::NormAlone)?);
         let unfused = time(Steps::Pair(Summed::Apart))?.min(time(Steps::Pair(Summed::InPlace))?);
-        Ok(Row { shape, fused, norm_alone, unfused, nccl: None, wrong: bench.check(shape)? })
+        let nccl = nccl.as_ref().map(|times| times[index]);
+        let row = Row { shape, fused, norm_alone, unfused, nccl, wrong: bench.check(shape)? };
+        progress.suspend(|| print(&row))?;
+        progress.inc(1);
+        Ok(row)
     };
-    let mut rows = shapes.iter().map(measure).collect::<Result<Vec<_>>>()?;
-    if let Some(sharing) = args.vs.and(sharing) {
-        rows.iter_mut().zip(rivals::best_times(&shapes, sharing)?).for_each(|(row, best)| row.nccl = Some(best));
-    }
-    Ok(rows)
+    shapes.iter().enumerate().map(measure).collect()
 }
 
-fn print(world: &World, args: &Args, rows: &[Row]) -> Result<()> {
+fn describe(world: &World, args: &Args) -> Result<()> {
     let output = args.fp8.as_ref().map_or_else(String::new, |scale| format!(" to fp8 with a {} scale", name(scale)));
     let (version, data_type, algorithm) = (env!("CARGO_PKG_VERSION"), name(&args.data_type), name(&args.algo));
     table::comment(format_args!("symfuse {version} all-reduce-rmsnorm, {data_type}{output}, algorithm {algorithm}"))?;
@@ -96,23 +106,22 @@ fn print(world: &World, args: &Args, rows: &[Row]) -> Result<()> {
     if args.vs.is_some() {
         table::comment("nccl is ncclAllReduce at its best setting and then that kernel")?;
     }
-    table::comment("")?;
-    let titles = ["hidden", "fused", "#wrong", "norm", "unfused", "ratio", "nccl", "ratio"];
-    let titles = titles[..if args.vs.is_some() { 8 } else { 6 }].iter().map(|title| format!("{title:>10}"));
-    table::comment(format_args!("tokens{}", titles.collect::<String>()))?;
-    for &Row { shape: Shape { tokens, hidden, .. }, fused, norm_alone, unfused, nccl, wrong } in rows {
-        let rivals =
-            [Some(unfused), nccl].into_iter().flatten().map(|time| format!(" {time:9.2} {:9.2}", time / fused));
-        let rivals: String = rivals.collect();
-        table::print(format_args!("{tokens:8} {hidden:9} {fused:9.2} {wrong:9} {norm_alone:9.2}{rivals}"))?;
-    }
-    let summarise = |rival: &str, time: fn(&Row) -> Option<f64>| {
-        let ratios = rows.iter().map(|row| Some(time(row)? / row.fused)).collect::<Option<Vec<_>>>();
-        let Some(ratios) = ratios else { return Ok(()) };
-        let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
-        let worst = ratios.into_iter().fold(f64::INFINITY, f64::min);
-        table::comment(format_args!("Over {rival}: geometric mean {mean:.3}, worst {worst:.3}"))
-    };
-    summarise("unfused", |row| Some(row.unfused))?;
-    Ok(summarise("nccl", |row| row.nccl)?)
+    Ok(())
+}
+
+fn print(
+    &Row { shape: Shape { tokens, hidden, .. }, fused, norm_alone, unfused, nccl, wrong }: &Row,
+) -> io::Result<()> {
+    let rivals = [Some(unfused), nccl].into_iter().flatten().map(|time| format!(" {time:9.2} {:9.2}", time / fused));
+    let rivals: String = rivals.collect();
+    table::print(format_args!("{tokens:8} {hidden:9} {fused:9.2} {wrong:9} {norm_alone:9.2}{rivals}"))
+}
+
+/// Prints nothing if the rival did not run.
+fn summarise(rows: &[Row], rival: &str, time: fn(&Row) -> Option<f64>) -> io::Result<()> {
+    let ratios = rows.iter().map(|row| Some(time(row)? / row.fused)).collect::<Option<Vec<_>>>();
+    let Some(ratios) = ratios else { return Ok(()) };
+    let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+    let worst = ratios.into_iter().fold(f64::INFINITY, f64::min);
+    table::comment(format_args!("Over {rival}: geometric mean {mean:.3}, worst {worst:.3}"))
 }

@@ -36,11 +36,14 @@ pub fn best_times(shapes: &[Shape], ranks_on_device: u32) -> Result<Vec<f64>> {
             children.push((BufReader::new(child.stdout.take().context("no pipe")?), child));
         }
     }
+    let settings = children.len();
+    table::comment(format_args!("Starting NCCL with {settings} settings, which can take a minute"))?;
     for (output, _) in &mut children {
         ensure!(output.skip_until(b'\n')? > 0, "a process that times NCCL could not start");
     }
     let mut best = vec![f64::INFINITY; shapes.len()];
-    for (output, mut child) in children {
+    for (setting, (output, mut child)) in (1..).zip(children) {
+        table::comment(format_args!("Timing setting {setting} of {settings}"))?;
         writeln!(child.stdin.take().context("no pipe")?)?;
         let (times, status) = (serde_json::from_reader::<_, Vec<Option<f64>>>(output), child.wait()?);
         ensure!(status.success(), "a process that times NCCL ended with {status}");
