@@ -4,6 +4,9 @@ use crate::Arch;
 
 /// What `kernel!` leaves in the body of an entry that has `#[max_threads]`.
 const BOUND_MARKER: &str = "// symfuse max_threads ";
+/// The shared memory that a launch sizes. Its mere declaration has ptxas reserve 1 KiB for every kernel.
+const SHARED_DECLARATION: &str = " symfuse_shared[];";
+const SHARED_USE: &str = " symfuse_shared;";
 
 pub(crate) fn finish(ptx: &str, arch: Arch, default_bound: Option<u32>) -> String {
     let mut lines: Vec<String> = Vec::new();
@@ -26,6 +29,9 @@ pub(crate) fn finish(ptx: &str, arch: Arch, default_bound: Option<u32>) -> Strin
             in_signature |= text.starts_with(".visible .entry ");
             lines.push(line.to_owned());
         }
+    }
+    if !ptx.contains(SHARED_USE) {
+        lines.retain(|line| !line.ends_with(SHARED_DECLARATION));
     }
     lines.join("\n") + "\n"
 }
@@ -51,5 +57,13 @@ mod tests {
         let ptx = finish(TWO_ENTRIES, Arch::Sm100f, None);
         assert!(ptx.starts_with(".version 8.8\n.target sm_100f\n"), "{ptx}");
         assert!(ptx.contains("free()\n{"), "{ptx}");
+    }
+
+    #[test]
+    fn dynamic_shared_memory_is_declared_only_if_it_is_used() {
+        let declaration = ".extern .shared .align 16 .b8 symfuse_shared[];\n";
+        assert_eq!(finish(&format!("{declaration}ret;\n"), Arch::Sm90, None), "ret;\n");
+        let used = format!("{declaration}cvta.shared.u64 %rd1, symfuse_shared;\n");
+        assert_eq!(finish(&used, Arch::Sm90, None), used);
     }
 }

@@ -74,7 +74,7 @@ fn a_crate_compiles_with_its_architecture_and_launch_bound() {
     for part in [".target sm_100f\n", ".visible .entry work(", ".maxntid 256, 1, 1", "ld.global.v4.b32"] {
         assert!(ptx.contains(part), "no {part}");
     }
-    assert!(!ptx.contains(".extern .func"), "the PTX is not complete");
+    assert!(!ptx.contains(".extern"), "the PTX is not complete");
 }
 
 #[test]

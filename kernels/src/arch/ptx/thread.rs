@@ -2,7 +2,7 @@
 
 use core::arch::{asm, global_asm};
 
-// Only kernels that use them are given these.
+// Only kernels that use them are given these. The builder drops the first by its name if none does.
 global_asm!(".extern .shared .align 16 .b8 symfuse_shared[];", ".shared .align 16 .b8 symfuse_warp_slots[256];");
 
 macro_rules! special_xyz {
