@@ -184,14 +184,10 @@ impl<'a> Call<'a> {
         if let Some((send, recv)) = send.zip(recv).filter(|_| !in_place) {
             let lengths = blocks.map(|blocks| blocks as u64 * bytes);
             let may_be_in_place = kind != Kind::Collective(Collective::AllToAll);
-            // Only unsafe code can make two buffers of one memory, as from a pointer into a window.
-            for [from, to] in [[send.address, recv.address], [send.local(), recv.address], [send.address, recv.local()]]
-            {
-                let overlaps = from < to + lengths[1] && to < from + lengths[0];
-                if overlaps
-                    && !(may_be_in_place
-                        && from + offsets[1] == to + offsets[0]
-                        && from.wrapping_sub(to) == send.address.wrapping_sub(recv.address))
+            for [from, to] in send.overlaps(lengths[0], recv, lengths[1]) {
+                if !(may_be_in_place
+                    && from + offsets[1] == to + offsets[0]
+                    && from.wrapping_sub(to) == send.address.wrapping_sub(recv.address))
                 {
                     return Err(Error::InvalidArgument(format!(
                         "`send` at {from:#x} and `recv` at {to:#x} overlap; keep them apart, or use the in-place call"

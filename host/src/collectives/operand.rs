@@ -110,6 +110,14 @@ impl<'a> Buffer<'a> {
 }
 
 impl Place {
+    /// The starts of two ranges, for each pairing of their mappings in which they overlap. Only unsafe
+    /// code can make two buffers of one memory, as from a pointer into a window.
+    pub fn overlaps(self, bytes: u64, other: Self, other_bytes: u64) -> impl Iterator<Item = [u64; 2]> {
+        [[self.address, other.address], [self.local(), other.address], [self.address, other.local()]]
+            .into_iter()
+            .filter(move |&[own, others]| own < others + other_bytes && others < own + bytes)
+    }
+
     /// The place `bytes` further on.
     pub fn at(self, bytes: u64) -> Self {
         Self { address: self.address + bytes, shared: self.shared.map(|place| place.add(bytes)) }
@@ -177,5 +185,23 @@ impl<T> fmt::Debug for Input<'_, T> {
 impl<T> fmt::Debug for Output<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Output").field("len", &self.0.len).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::collectives::moves::alone;
+
+    #[test]
+    fn an_overlap_is_found_through_either_mapping() {
+        let window = Place { address: 1000, shared: Some(alone(5000)) };
+        let plain = |address| Place { address, shared: None };
+        for (address, found) in
+            [(990, None), (991, Some(1000)), (1099, Some(1000)), (1100, None), (5099, Some(5000)), (5100, None)]
+        {
+            assert_eq!(window.overlaps(100, plain(address), 10).next(), found.map(|start| [start, address]));
+            assert_eq!(plain(address).overlaps(10, window, 100).next(), found.map(|start| [address, start]));
+        }
     }
 }

@@ -91,13 +91,11 @@ struct Extent {
 }
 
 impl Extent {
-    /// Only unsafe code can make two buffers of one memory, as from a pointer into a window.
     fn keep_apart(&self, other: &Self) -> Result<()> {
-        let (own, others) = (self.place, other.place);
-        for [a, b] in [[own.address, others.address], [own.local(), others.address], [own.address, others.local()]] {
+        for [own, others] in self.place.overlaps(self.bytes, other.place, other.bytes) {
             require!(
-                !(self.is_written || other.is_written) || a >= b + other.bytes || b >= a + self.bytes,
-                "{} at {b:#x} and {} at {a:#x} overlap; keep them apart",
+                !(self.is_written || other.is_written),
+                "{} at {others:#x} and {} at {own:#x} overlap; keep them apart",
                 other.name,
                 self.name
             );

@@ -74,13 +74,7 @@ impl Route {
 impl<'a> NormPlan<'a> {
     pub fn local(lsa: &'a Lsa, hidden: u32) -> Self {
         // With no barrier, each token can have a block, and the GPU deals them out in order.
-        Self {
-            lsa,
-            route: Route::Local,
-            hidden,
-            blocks: u32::MAX,
-            piece: (u32::MAX / 2 / hidden.max(SEGMENT)) as usize,
-        }
+        Self { lsa, route: Route::Local, hidden, blocks: u32::MAX, piece: most_tokens(hidden) as usize }
     }
 
     /// It follows the all-reduce of the same bytes, unless that is pushed and one launch cannot hold it.
@@ -109,7 +103,7 @@ impl<'a> NormPlan<'a> {
         } else {
             (Route::Pull, room_for_sums(lsa, segments))
         };
-        let piece = piece.min((u32::MAX / 2 / hidden.max(SEGMENT)).into());
+        let piece = piece.min(most_tokens(hidden).into());
         let piece = if is_staged { piece.min(lsa.staging.piece(1) / row_bytes) } else { piece };
         require!(piece > 0, "the staging memory has no room for rows of {hidden} elements; raise `staging_bytes`");
         let launches = tokens.div_ceil(piece as usize).max(1);
@@ -152,6 +146,11 @@ impl<'a> NormPlan<'a> {
     fn pushers(&self, segments: u32) -> u32 {
         (2 * segments).div_ceil(if self.route.shots() == 1 { 1 } else { self.lsa.limits.ranks })
     }
+}
+
+/// A launch has fewer than 2^31 elements.
+fn most_tokens(hidden: u32) -> u32 {
+    u32::MAX / 2 / hidden.max(SEGMENT)
 }
 
 /// The most blocks and tokens of a pull whose sums fit the scratch memory. There is always room for one row.
