@@ -3,11 +3,11 @@
 use symfuse_builder::{Arch, Error, PtxBuilder};
 
 fn main() -> Result<(), Error> {
-    let builder = |folder: &str, archs: &[Arch], checks: &str| {
-        let builder = PtxBuilder::new(folder).archs(archs.iter().copied());
-        if cfg!(feature = "checks") { builder.feature(checks) } else { builder }
+    let builder = |package, archs: &[Arch]| {
+        let builder = PtxBuilder::shipped(package)?.archs(archs.iter().copied());
+        Ok(if cfg!(feature = "checks") { builder.feature("checks") } else { builder })
     };
-    builder("../kernels", Arch::ALL, "checks").feature("entries").build("symfuse")?;
+    builder("symfuse-kernels", Arch::ALL)?.feature("entries").build("symfuse")?;
     // These use nothing newer than sm_90, whose code later GPUs run too.
-    builder("../fused", &[Arch::Sm80, Arch::Sm90], "symfuse-kernels/checks").build("fused")
+    builder("symfuse-fused", &[Arch::Sm80, Arch::Sm90])?.build("fused")
 }

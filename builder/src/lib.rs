@@ -17,12 +17,14 @@ mod arch;
 mod cargo;
 mod error;
 mod ptx;
+mod shipped;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 pub use arch::Arch;
 pub use error::Error;
+use shipped::Shipped;
 
 /// The settings for compiling one crate.
 #[derive(Clone, Debug)]
@@ -32,6 +34,7 @@ pub struct PtxBuilder {
     archs: Vec<Arch>,
     features: Vec<String>,
     max_threads: Option<u32>,
+    shipped: Option<Shipped>,
 }
 
 /// The result of [`PtxBuilder::compile`].
@@ -49,7 +52,19 @@ pub struct Compiled {
 impl PtxBuilder {
     /// Starts from the folder that holds the device crate's `Cargo.toml`.
     pub fn new(crate_dir: impl Into<PathBuf>) -> Self {
-        Self { crate_dir: crate_dir.into(), archs: vec![Arch::Sm90], features: Vec::new(), max_threads: None }
+        Self {
+            crate_dir: crate_dir.into(),
+            archs: vec![Arch::Sm90],
+            features: Vec::new(),
+            max_threads: None,
+            shipped: None,
+        }
+    }
+
+    /// One of symfuse's own device crates, wherever Cargo has put it. Features are those of `symfuse-kernels`.
+    #[doc(hidden)]
+    pub fn shipped(package: &'static str) -> Result<Self, Error> {
+        Ok(Self { shipped: Some(Shipped::new(package)?), ..Self::new(shipped::folder_of(package)?) })
     }
 
     /// The architectures that [`build`](Self::build) compiles for; sm_90 by default. At run time
@@ -110,12 +125,12 @@ impl PtxBuilder {
         if let Some(threads) = self.max_threads.filter(|threads| !(1..=1024).contains(threads)) {
             return Err(Error::MaxThreads(threads));
         }
-        let compiled = cargo::compile(&self.crate_dir, &self.features, arch, work_dir)?;
+        let compiled = cargo::compile(self, arch, work_dir)?;
         Ok(Compiled { ptx: ptx::finish(&compiled.ptx, arch, self.max_threads), ..compiled })
     }
 }
 
-/// One folder for all build scripts and profiles, so that `core` is compiled for the GPU once.
+/// One folder for all build scripts and profiles, so that `core` is not compiled for each.
 fn shared_work_dir(out_dir: &Path) -> PathBuf {
     let target_dir = out_dir.ancestors().find(|dir| dir.join("CACHEDIR.TAG").exists());
     target_dir.unwrap_or(out_dir).join("symfuse-device")

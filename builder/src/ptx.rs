@@ -7,6 +7,8 @@ const BOUND_MARKER: &str = "// symfuse max_threads ";
 /// The shared memory that a launch sizes. Its mere declaration has ptxas reserve 1 KiB for every kernel.
 const SHARED_DECLARATION: &str = " symfuse_shared[];";
 const SHARED_USE: &str = " symfuse_shared;";
+const ENTRY: &str = ".visible .entry ";
+const SINK: &str = " symfuse_fault_sink[8];";
 
 pub(crate) fn finish(ptx: &str, arch: Arch, default_bound: Option<u32>) -> String {
     let mut lines: Vec<String> = Vec::new();
@@ -26,12 +28,16 @@ pub(crate) fn finish(ptx: &str, arch: Arch, default_bound: Option<u32>) -> Strin
         } else if let Some((bound, start)) = text.strip_prefix(BOUND_MARKER).zip(body_start) {
             lines[start] = open_body(bound);
         } else if !text.is_empty() && !text.starts_with("//") {
-            in_signature |= text.starts_with(".visible .entry ");
+            in_signature |= text.starts_with(ENTRY);
             lines.push(line.to_owned());
         }
     }
     if !ptx.contains(SHARED_USE) {
         lines.retain(|line| !line.ends_with(SHARED_DECLARATION));
+    }
+    if !ptx.contains(ENTRY) {
+        // Only a launch fills the sink in, and a linker would find it twice.
+        lines.iter_mut().filter(|line| line.ends_with(SINK)).for_each(|line| *line = line.replace(".visible ", ""));
     }
     lines.join("\n") + "\n"
 }
@@ -57,6 +63,13 @@ mod tests {
         let ptx = finish(TWO_ENTRIES, Arch::Sm100f, None);
         assert!(ptx.starts_with(".version 8.8\n.target sm_100f\n"), "{ptx}");
         assert!(ptx.contains("free()\n{"), "{ptx}");
+    }
+
+    #[test]
+    fn a_module_without_entries_keeps_its_fault_sink_to_itself() {
+        let sink = ".global .align 8 .b8 symfuse_fault_sink[8];\n";
+        assert_eq!(finish(&format!(".visible {sink}"), Arch::Sm90, None), sink);
+        assert!(finish(&format!(".visible {sink}{TWO_ENTRIES}"), Arch::Sm90, None).starts_with(".visible .global"));
     }
 
     #[test]

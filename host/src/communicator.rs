@@ -71,12 +71,18 @@ impl Communicator {
     pub fn join(id: UniqueId, rank: u32, size: u32, device: usize, options: &Options) -> Result<Self> {
         require!(rank < size && i32::try_from(size).is_ok(), "there is no rank {rank} among {size} ranks");
         let comm = Self::new(Device::Gpu(gpu::Device::join(id, rank, size, device, options)?), None, options)?;
-        let contexts = comm.rank.gather("join", Ok(gpu::context_id(device)))?;
+        comm.require_own_context(device, "`World::gpu`")?;
+        Ok(comm)
+    }
+
+    /// Ranks in one context must know of each other, so `together` creates them.
+    pub(crate) fn require_own_context(&self, device: usize, together: &str) -> Result<()> {
+        let contexts = self.rank.gather("join", Ok(gpu::context_id(device)))?;
         require!(
             contexts.iter().all(|context| contexts.iter().filter(|&other| other == context).count() == 1),
-            "several ranks of one process joined on one GPU; create such ranks with `World::gpu`"
+            "several ranks of one process joined on one GPU; create such ranks with {together}"
         );
-        Ok(comm)
+        Ok(())
     }
 
     pub(crate) fn new(device: Device, rendezvous: Option<Arc<Rendezvous>>, options: &Options) -> Result<Self> {

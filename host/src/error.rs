@@ -27,7 +27,9 @@ pub enum Error {
     NoNccl(String),
 
     /// The loaded NCCL is too old for what was asked.
-    #[error("{feature} needs NCCL {needed} or later, and {found} is loaded; name a newer libnccl.so.2 in SYMFUSE_NCCL")]
+    #[error(
+        "{feature} needs NCCL {needed} or later, and {found} is loaded; put a newer one on LD_LIBRARY_PATH or name it in SYMFUSE_NCCL"
+    )]
     #[non_exhaustive]
     OldNccl { feature: &'static str, needed: Version, found: Version },
 

@@ -9,6 +9,7 @@ use cudarc::driver::CudaStream;
 use symfuse_kernels::{DevComm, Kernel};
 
 use crate::error::require;
+use crate::gpu::Stream;
 use crate::rank::{Device, Rank};
 use crate::{Communicator, DeviceCommunicator, Error, Grid, Ptx, Result, gpu};
 
@@ -108,7 +109,7 @@ impl<A: Args> Function<A> {
             // SAFETY: the same contract.
             Device::Gpu(gpu) => unsafe {
                 self.enqueue(
-                    &*gpu.settled_stream()?,
+                    Stream::Cudarc(&*gpu.settled_stream()?),
                     dev_comm,
                     grid,
                     gpu.overlap().has_room_for(grid.totals()?.0, grid.barriers != Some(0)),
@@ -140,8 +141,20 @@ impl<A: Args> Function<A> {
         grid: Grid,
         args: A,
     ) -> Result<()> {
+        self.rank.gpu("a CUDA stream")?.check_stream(stream)?;
+        // SAFETY: the same contract.
+        unsafe { self.launch_in(Stream::Cudarc(stream), dev_comm, grid, args) }
+    }
+
+    /// As [`launch_on`](Self::launch_on), for a stream that is checked.
+    pub(crate) unsafe fn launch_in(
+        &self,
+        stream: Stream<'_>,
+        dev_comm: &DeviceCommunicator,
+        grid: Grid,
+        args: A,
+    ) -> Result<()> {
         let gpu = self.rank.gpu("a CUDA stream")?;
-        gpu.check_stream(stream)?;
         self.check(dev_comm, grid)?;
         // SAFETY: the same contract.
         unsafe { self.enqueue(stream, dev_comm, grid, gpu.overlap().has_room_for_any(), args) }
@@ -186,7 +199,7 @@ impl<A: Args> Function<A> {
 
     unsafe fn enqueue(
         &self,
-        stream: &CudaStream,
+        stream: Stream<'_>,
         dev_comm: &DeviceCommunicator,
         grid: Grid,
         has_room: bool,

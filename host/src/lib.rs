@@ -46,6 +46,8 @@ mod view;
 mod world;
 
 pub use buffer::{Plain, SymBuffer};
+#[doc(hidden)]
+pub use collectives::foreign;
 pub use collectives::{
     Algorithm, Average, Calls, Collective, CollectiveOptions, Collectives, Gradient, Group, Input, NormElement, Normed,
     Operator, Output, Plan, PreMulSum, ReduceOp, group,

@@ -8,6 +8,7 @@ use super::operand::{Buffer, Place};
 use super::operator::Reduction;
 use super::tracking::InUse;
 use crate::error::require;
+use crate::gpu::Stream;
 use crate::rank::Rank;
 use crate::{Error, Result};
 
@@ -63,7 +64,7 @@ pub(super) struct Call<'a> {
     pub reduction: Option<Reduction>,
     /// The root, or the peer.
     pub root: u32,
-    pub stream: Option<&'a CudaStream>,
+    pub stream: Option<Stream<'a>>,
 }
 
 /// A checked call, as the engines see it.
@@ -190,7 +191,7 @@ impl<'a> Call<'a> {
                     && from.wrapping_sub(to) == send.address.wrapping_sub(recv.address))
                 {
                     return Err(Error::InvalidArgument(format!(
-                        "`send` at {from:#x} and `recv` at {to:#x} overlap; keep them apart, or use the in-place call"
+                        "`send` at {from:#x} and `recv` at {to:#x} overlap; keep them apart, or lay them out in place"
                     )));
                 }
             }

@@ -8,13 +8,14 @@ use super::call::{Buffers, Call, Collective, Kind};
 use super::group::Group;
 use super::operator::Reduction;
 use super::{Collectives, Input, Operator, Output};
+use crate::gpu::Stream;
 use crate::{Plain, Result};
 
 /// One rank's [`Collectives`] on another stream, or in a [`group`](crate::group).
 #[derive(Clone, Copy)]
 pub struct Calls<'g, 'a> {
     pub(super) collectives: &'a Collectives,
-    pub(super) stream: Option<&'a CudaStream>,
+    pub(super) stream: Option<Stream<'a>>,
     pub(super) group: Option<&'g Group<'a>>,
 }
 
@@ -25,7 +26,7 @@ impl Collectives {
     /// its buffers, on any stream, waits for it, and so do this rank's later calls and launches.
     /// cudarc remembers only a buffer's last reader, so another read of an input takes the call's place.
     pub fn on<'a>(&'a self, stream: &'a CudaStream) -> Calls<'a, 'a> {
-        Calls { collectives: self, stream: Some(stream), group: None }
+        Calls { collectives: self, stream: Some(Stream::Cudarc(stream)), group: None }
     }
 
     fn submit<'a>(&'a self, call: Call<'a>) -> Result<()> {
@@ -37,10 +38,10 @@ impl<'a> Calls<'_, 'a> {
     /// See [`Collectives::on`].
     #[must_use]
     pub fn on(self, stream: &'a CudaStream) -> Self {
-        Self { stream: Some(stream), ..self }
+        Self { stream: Some(Stream::Cudarc(stream)), ..self }
     }
 
-    fn submit(&self, call: Call<'a>) -> Result<()> {
+    pub(super) fn submit(&self, call: Call<'a>) -> Result<()> {
         let mut call = Call { stream: self.stream, ..call };
         let bytes = call.check(&self.collectives.rank);
         match self.group {

@@ -1,6 +1,7 @@
 //! The checked collectives.
 
 mod call;
+pub mod foreign;
 mod fused;
 mod group;
 mod hierarchy;
@@ -24,7 +25,6 @@ use std::sync::{Arc, Mutex};
 
 pub use call::Collective;
 use call::{Call, Kind, Transfer};
-use cudarc::driver::CudaStream;
 pub use fused::{Gradient, NormElement, Normed};
 pub use group::{Group, group};
 use lsa::Lsa;
@@ -34,11 +34,13 @@ pub use operand::{Input, Output};
 pub use operator::{Average, Operator, PreMulSum, ReduceOp};
 pub use options::{Algorithm, CollectiveOptions};
 use staging::Pipeline;
+use tracking::tracking_stream;
 pub use tuning::Plan;
 
+use crate::gpu::Stream;
 use crate::rank::Rank;
 use crate::rendezvous::lock;
-use crate::{Communicator, Grid, Result, gpu};
+use crate::{Communicator, Grid, Result};
 
 const CALL: &str = "Collectives::new";
 
@@ -149,9 +151,7 @@ impl Collectives {
         let (mut messages, mut in_use) = (Vec::new(), Vec::new());
         for (call, bytes) in calls {
             let (kind, other_stream) = (call.kind, call.stream);
-            let stream = other_stream.or(own_stream.as_deref());
-            // cudarc's events cannot be waited for in a capture, so there the caller orders the buffers.
-            let tracking = stream.filter(|_| call.is_tracked()).map_or(Ok(None), gpu::unless_capturing)?;
+            let tracking = tracking_stream(call.is_tracked(), other_stream, own_stream.as_deref())?;
             let (transfer, guards) = call.acquire(&self.rank, *bytes, tracking)?;
             self.admit(kind, &transfer)?;
             let Kind::Collective(collective) = kind else {
@@ -172,7 +172,7 @@ impl Collectives {
         if messages.is_empty() { Ok(()) } else { unsafe { network::exchange(&self.rank, &messages) } }
     }
 
-    fn in_order(&self, stream: Option<&CudaStream>, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn in_order(&self, stream: Option<Stream<'_>>, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
         let Some(gpu) = self.rank.as_gpu() else { return enqueue() };
         gpu.order_before(stream)?;
         enqueue().and(gpu.order_after(stream))

@@ -6,7 +6,6 @@
 use std::ops::Range;
 
 use bytemuck::must_cast;
-use cudarc::driver::CudaStream;
 use symfuse_kernels::entries::{EVERY_RANK, FENCED, Parts, Pull, Push, SHARED, TO_ALL};
 use symfuse_kernels::{SymPtr, Team, Window, abi};
 
@@ -16,6 +15,7 @@ use super::operand::Place;
 use super::operator::Reduction;
 use super::tuning::{self, Plan};
 use super::{Algorithm, ReduceOp};
+use crate::gpu::Stream;
 use crate::{Args, Error, Function, Grid, Result};
 
 /// Shares start at multiples of this.
@@ -34,7 +34,7 @@ pub(super) struct Side {
 pub(super) struct Moves<'a> {
     pub lsa: &'a Lsa,
     pub plan: Plan,
-    pub stream: Option<&'a CudaStream>,
+    pub stream: Option<Stream<'a>>,
     pub reduction: Option<Reduction>,
     pub root: u32,
 }
@@ -81,7 +81,7 @@ pub(super) fn parts(
 
 impl<'a> Moves<'a> {
     /// For copies around a kernel of another kind, with the grid of a pull of `collective`.
-    pub fn local(lsa: &'a Lsa, collective: Collective, bytes: u64, stream: Option<&'a CudaStream>) -> Self {
+    pub fn local(lsa: &'a Lsa, collective: Collective, bytes: u64, stream: Option<Stream<'a>>) -> Self {
         let plan = tuning::plan(&lsa.options.algorithm(Algorithm::Pull), lsa.limits, collective, bytes);
         Self { lsa, plan, stream, reduction: None, root: 0 }
     }
@@ -217,7 +217,7 @@ impl<'a> Moves<'a> {
         // SAFETY: see the module's contract. The caller has ordered the streams.
         unsafe {
             match self.stream {
-                Some(stream) => function.launch_on(stream, &self.lsa.dev_comm, grid, args),
+                Some(stream) => function.launch_in(stream, &self.lsa.dev_comm, grid, args),
                 None => function.launch(&self.lsa.dev_comm, grid, args),
             }
         }

@@ -2,11 +2,10 @@
 
 use std::ffi::c_int;
 
-use cudarc::driver::CudaStream;
-
 use super::ReduceOp;
 use super::call::{Collective, Kind, Transfer};
 use super::operator::Reduction;
+use crate::gpu::Stream;
 use crate::nccl::{Comm, call, sys};
 use crate::rank::Rank;
 use crate::{Error, Result};
@@ -38,10 +37,16 @@ fn codes(Reduction { op, element, .. }: Reduction) -> Result<(c_int, c_int)> {
 
 /// # Safety
 ///
-/// The transfer's buffers have its lengths, and live until the stream has done the work.
-pub(super) unsafe fn enqueue(comm: &Comm, kind: Kind, transfer: &Transfer, stream: &CudaStream) -> Result<()> {
+/// `handle` is one of `comm`'s. The transfer's buffers have its lengths, and live until the stream has done the work.
+pub(super) unsafe fn enqueue(
+    comm: &Comm,
+    handle: sys::Comm,
+    kind: Kind,
+    transfer: &Transfer,
+    stream: Stream<'_>,
+) -> Result<()> {
     const SCALAR_ON_HOST: c_int = 1;
-    let (nccl, handle, stream, root) = (comm.nccl, comm.handle, stream.cu_stream(), transfer.root as c_int);
+    let (stream, root) = (stream.handle(), transfer.root as c_int);
     let [send, recv] = [transfer.send, transfer.recv].map(|place| place.map_or(0, |place| place.address));
     let count = transfer.bytes as usize / transfer.reduction.map_or(1, |by| by.element_bytes);
     let (data, mut op) = transfer.reduction.map_or(Ok((sys::UINT8, 0)), codes)?;
@@ -49,24 +54,24 @@ pub(super) unsafe fn enqueue(comm: &Comm, kind: Kind, transfer: &Transfer, strea
     // SAFETY: the same contract. NCCL copies the scalar, and an operator may go once it is enqueued.
     unsafe {
         if let Some(bits) = &scalar {
-            call!(nccl, ncclRedOpCreatePreMulSum(&raw mut op, bits, data, SCALAR_ON_HOST, handle))?;
+            call!(on comm, ncclRedOpCreatePreMulSum(&raw mut op, bits, data, SCALAR_ON_HOST, handle))?;
         }
         let enqueued = match kind {
-            Kind::Send => call!(nccl, ncclSend(send, count, data, root, handle, stream)),
-            Kind::Recv => call!(nccl, ncclRecv(recv, count, data, root, handle, stream)),
+            Kind::Send => call!(on comm, ncclSend(send, count, data, root, handle, stream)),
+            Kind::Recv => call!(on comm, ncclRecv(recv, count, data, root, handle, stream)),
             Kind::Collective(collective) => match collective {
-                Collective::AllReduce => call!(nccl, ncclAllReduce(send, recv, count, data, op, handle, stream)),
-                Collective::Broadcast => call!(nccl, ncclBroadcast(send, recv, count, data, root, handle, stream)),
-                Collective::Reduce => call!(nccl, ncclReduce(send, recv, count, data, op, root, handle, stream)),
-                Collective::AllGather => call!(nccl, ncclAllGather(send, recv, count, data, handle, stream)),
+                Collective::AllReduce => call!(on comm, ncclAllReduce(send, recv, count, data, op, handle, stream)),
+                Collective::Broadcast => call!(on comm, ncclBroadcast(send, recv, count, data, root, handle, stream)),
+                Collective::Reduce => call!(on comm, ncclReduce(send, recv, count, data, op, root, handle, stream)),
+                Collective::AllGather => call!(on comm, ncclAllGather(send, recv, count, data, handle, stream)),
                 Collective::ReduceScatter => {
-                    call!(nccl, ncclReduceScatter(send, recv, count, data, op, handle, stream))
+                    call!(on comm, ncclReduceScatter(send, recv, count, data, op, handle, stream))
                 }
-                Collective::AllToAll => call!(nccl, ncclAlltoAll(send, recv, count, data, handle, stream)),
-                Collective::Gather => call!(nccl, ncclGather(send, recv, count, data, root, handle, stream)),
-                Collective::Scatter => call!(nccl, ncclScatter(send, recv, count, data, root, handle, stream)),
+                Collective::AllToAll => call!(on comm, ncclAlltoAll(send, recv, count, data, handle, stream)),
+                Collective::Gather => call!(on comm, ncclGather(send, recv, count, data, root, handle, stream)),
+                Collective::Scatter => call!(on comm, ncclScatter(send, recv, count, data, root, handle, stream)),
             },
         };
-        enqueued.and(scalar.map_or(Ok(()), |_| call!(nccl, ncclRedOpDestroy(op, handle))))
+        enqueued.and(scalar.map_or(Ok(()), |_| call!(on comm, ncclRedOpDestroy(op, handle))))
     }
 }

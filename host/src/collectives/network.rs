@@ -3,11 +3,10 @@
 //! The contract of every call: the transfers' buffers have their lengths, and live until the
 //! streams have done the work.
 
-use cudarc::driver::CudaStream;
-
 use super::call::{Collective, Kind, Transfer};
 use super::{nccl, stand_in};
 use crate::Result;
+use crate::gpu::Stream;
 use crate::rank::{Device, Rank};
 
 /// The ranks that take part.
@@ -19,14 +18,14 @@ pub(super) enum Scope {
 }
 
 /// A send or a receive, and its stream.
-pub(super) type Message<'a> = (Kind, Transfer, Option<&'a CudaStream>);
+pub(super) type Message<'a> = (Kind, Transfer, Option<Stream<'a>>);
 
 pub(super) unsafe fn collective(
     rank: &Rank,
     scope: Scope,
     collective: Collective,
     transfer: &Transfer,
-    stream: Option<&CudaStream>,
+    stream: Option<Stream<'_>>,
 ) -> Result<()> {
     // SAFETY: see the module's contract.
     unsafe {
@@ -34,8 +33,8 @@ pub(super) unsafe fn collective(
             _ if transfer.bytes == 0 => Ok(()),
             Device::Cpu(cpu) => stand_in::collective(rank, cpu, scope, collective, *transfer),
             Device::Gpu(gpu) => gpu.run_nccl(stream, |comm, stream| {
-                let comm = if scope == Scope::Rail { comm.rail() } else { comm };
-                nccl::enqueue(comm, Kind::Collective(collective), transfer, stream)
+                let handle = if scope == Scope::Rail { comm.rail() } else { comm.handle };
+                nccl::enqueue(comm, handle, Kind::Collective(collective), transfer, stream)
             }),
         }
     }
@@ -55,7 +54,7 @@ pub(super) unsafe fn exchange(rank: &Rank, messages: &[Message<'_>]) -> Result<(
         comm.grouped(|| {
             // SAFETY: see the module's contract.
             messages.iter().try_for_each(|(kind, transfer, stream)| unsafe {
-                nccl::enqueue(comm, *kind, transfer, stream.unwrap_or(&own_stream))
+                nccl::enqueue(comm, comm.handle, *kind, transfer, stream.unwrap_or(Stream::Cudarc(&own_stream)))
             })
         })
     })?;

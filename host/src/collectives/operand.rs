@@ -44,15 +44,14 @@ pub struct Output<'a, T>(pub(super) Buffer<'a>, PhantomData<&'a mut [T]>);
 /// A buffer, whatever its type.
 pub(super) struct Buffer<'a> {
     pub len: usize,
-    window: Option<InWindow<'a>>,
+    placed: Option<Placed<'a>>,
     tracker: Option<Tracker<'a>>,
 }
 
-struct InWindow<'a> {
+/// Memory whose place is known without asking cudarc.
+struct Placed<'a> {
     rank: &'a Arc<Rank>,
-    address: u64,
-    place: SymPtr<u8>,
-    is_staged: bool,
+    place: Place,
 }
 
 /// Where a buffer is, for the length of one call.
@@ -65,15 +64,27 @@ pub(super) struct Place {
 
 impl<'a> Buffer<'a> {
     fn in_window<T: Plain>(view: SymView<'a, T>, tracker: Option<Tracker<'a>>) -> Self {
-        let (rank, address, place) = (view.rank(), view.address(), view.sym_ptr());
-        let place = place.window().at_byte(place.byte_offset());
-        Self { len: view.len(), window: Some(InWindow { rank, address, place, is_staged: view.is_staged() }), tracker }
+        let place = view.sym_ptr();
+        let shared = Some(place.window().at_byte(place.byte_offset())).filter(|_| !view.is_staged());
+        Self { tracker, ..Self::at(view.rank(), Place { address: view.address(), shared }, view.len()) }
+    }
+
+    pub fn at(rank: &'a Arc<Rank>, place: Place, len: usize) -> Self {
+        Self { len, placed: Some(Placed { rank, place }), tracker: None }
+    }
+
+    pub fn input<T>(self) -> Input<'a, T> {
+        Input(self, PhantomData)
+    }
+
+    pub fn output<T>(self) -> Output<'a, T> {
+        Output(self, PhantomData)
     }
 
     pub fn belongs_to(&self, rank: &Arc<Rank>, name: &str) -> Result<()> {
-        if let Some(window) = &self.window {
+        if let Some(placed) = &self.placed {
             require!(
-                Arc::ptr_eq(window.rank, rank),
+                Arc::ptr_eq(placed.rank, rank),
                 "{name} belongs to another rank or communicator; pass this rank's own"
             );
         } else if let Some(home) = self.home() {
@@ -97,11 +108,7 @@ impl<'a> Buffer<'a> {
     ) -> Result<(Place, Option<InUse<'b>>)> {
         let tracked = self.tracker.as_mut().zip(rank.as_gpu());
         let (address, in_use) = tracked.map_or(Ok((0, None)), |(tracker, gpu)| tracker.acquire(gpu, stream))?;
-        let place = self.window.as_ref().map_or(Place { address, shared: None }, |window| Place {
-            address: window.address,
-            shared: Some(window.place).filter(|_| !window.is_staged),
-        });
-        Ok((place, in_use))
+        Ok((self.placed.as_ref().map_or(Place { address, shared: None }, |placed| placed.place), in_use))
     }
 
     pub fn home(&self) -> Option<&Arc<CudaStream>> {
@@ -133,13 +140,13 @@ macro_rules! cudarc_buffers {
     ($($type:ty $(, $writable:ident)?;)*) => {$(
         impl<'a, T: Plain> From<&'a $type> for Input<'a, T> {
             fn from(memory: &'a $type) -> Self {
-                Self(Buffer { len: memory.len(), window: None, tracker: Some(Tracker::Read(memory)) }, PhantomData)
+                Buffer { len: memory.len(), placed: None, tracker: Some(Tracker::Read(memory)) }.input()
             }
         }
 
         $(impl<'a, T: Plain> From<&'a mut $type> for $writable<'a, T> {
             fn from(memory: &'a mut $type) -> Self {
-                Self(Buffer { len: memory.len(), window: None, tracker: Some(Tracker::Write(memory)) }, PhantomData)
+                Buffer { len: memory.len(), placed: None, tracker: Some(Tracker::Write(memory)) }.output()
             }
         })?
     )*};
@@ -153,7 +160,7 @@ cudarc_buffers! {
 
 impl<'a, T: Plain> From<SymView<'a, T>> for Input<'a, T> {
     fn from(view: SymView<'a, T>) -> Self {
-        Self(Buffer::in_window(view, view.cuda_slice().map(|slice| Tracker::Read(slice))), PhantomData)
+        Buffer::in_window(view, view.cuda_slice().map(|slice| Tracker::Read(slice))).input()
     }
 }
 
@@ -166,7 +173,7 @@ impl<'a, T: Plain> From<&'a SymBuffer<T>> for Input<'a, T> {
 impl<'a, T: Plain> From<SymViewMut<'a, T>> for Output<'a, T> {
     fn from(view: SymViewMut<'a, T>) -> Self {
         let (view, slice) = view.into_parts();
-        Self(Buffer::in_window(view, slice.map(|slice| Tracker::Write(slice))), PhantomData)
+        Buffer::in_window(view, slice.map(|slice| Tracker::Write(slice))).output()
     }
 }
 

@@ -14,6 +14,7 @@ use super::lsa::Lsa;
 use super::moves::{Moves, Side, reduction_of};
 use super::operand::Place;
 use crate::error::require;
+use crate::gpu::Stream;
 use crate::{Backend, Communicator, Result, SymBuffer, SymView};
 
 /// Staged blocks start at multiples of this.
@@ -89,7 +90,7 @@ pub(super) struct Pipeline<'a> {
 }
 
 impl<'a> Pipeline<'a> {
-    pub fn new(lsa: &'a Lsa, collective: Collective, transfer: &'a Transfer, stream: Option<&'a CudaStream>) -> Self {
+    pub fn new(lsa: &'a Lsa, collective: Collective, transfer: &'a Transfer, stream: Option<Stream<'a>>) -> Self {
         let &Transfer { send, recv, bytes, root, .. } = transfer;
         let (plan, blocks) = (lsa.plan(collective, bytes), collective.blocks(lsa.rank.properties.size));
         let reduction = reduction_of(collective, plan, transfer);
@@ -119,14 +120,14 @@ impl<'a> Pipeline<'a> {
         let Moves { lsa, stream, .. } = self.moves;
         let copy_stream = lsa.staging.copy_stream.as_deref().filter(|_| last > 0 && self.is_staged != [false; 2]);
         let own_stream = copy_stream.and(lsa.rank.as_gpu()).map(|gpu| gpu.stream());
-        let streams = copy_stream.zip(stream.or(own_stream.as_deref()));
-        let beside = Moves { stream: copy_stream.or(stream), ..self.moves };
+        let streams = copy_stream.zip(stream.or(own_stream.as_deref().map(Stream::Cudarc)));
+        let beside = Moves { stream: copy_stream.map(Stream::Cudarc).or(stream), ..self.moves };
         // SAFETY: the pieces are in the buffers and the slots. Peers use a slot only between the
         // barriers of its piece, when this rank's copies are in the other slots.
         unsafe {
             self.copy_in(&self.moves, 0)?;
             for piece in 0..=last {
-                streams.map_or(Ok(()), |(copies, main)| copies.join(main))?;
+                streams.map_or(Ok(()), |(copies, main)| Stream::Cudarc(copies).join(main, copies.context()))?;
                 self.communicate(piece)?;
                 if piece > 0 {
                     self.copy_out(&beside, piece - 1)?;
@@ -134,7 +135,7 @@ impl<'a> Pipeline<'a> {
                 if piece < last {
                     self.copy_in(&beside, piece + 1)?;
                 }
-                streams.map_or(Ok(()), |(copies, main)| main.join(copies))?;
+                streams.map_or(Ok(()), |(copies, main)| main.join(Stream::Cudarc(copies), copies.context()))?;
             }
             self.copy_out(&self.moves, last)
         }

@@ -5,7 +5,17 @@ use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
 
-use crate::{Result, gpu};
+use crate::Result;
+use crate::gpu::{self, Stream};
+
+/// The stream with which a call's buffers are ordered, if any is tracked. In a capture the caller orders them.
+pub(super) fn tracking_stream<'a>(
+    is_tracked: bool,
+    other: Option<Stream<'a>>,
+    own: Option<&'a CudaStream>,
+) -> Result<Option<&'a CudaStream>> {
+    other.or(own.map(Stream::Cudarc)).filter(|_| is_tracked).map_or(Ok(None), Stream::for_tracking)
+}
 
 /// cudarc's record of the streams that use some memory.
 pub(super) enum Tracker<'a> {

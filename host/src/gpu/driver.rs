@@ -151,7 +151,7 @@ pub(super) fn require_sharing_environment() -> Result<()> {
     for (name, value) in SHARING {
         require!(
             env::var_os(name).is_some_and(|set| set == value),
-            "ranks can share a GPU only with {name}={value}; call `prepare_shared_gpu` first, and do not override it"
+            "ranks can share a GPU only with {name}={value}; set it before CUDA starts, as `prepare_shared_gpu` does"
         );
     }
     Ok(())

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUfunction_attribute, CUjit_option};
-use cudarc::driver::{CudaContext, CudaStream, result};
+use cudarc::driver::{CudaContext, result};
 use symfuse_kernels::abi::FAULT_SINK_SYMBOL;
 
+use super::Stream;
 use super::member::Member;
 use crate::ptx::awaits_earlier_kernels;
-
 use crate::{Error, Grid, Result, Version, driver_version};
 
 pub(crate) struct Entry {
@@ -87,7 +87,7 @@ impl Entry {
     /// `arguments` point to values of the kernel's parameter types, and its contract holds.
     pub unsafe fn launch(
         &self,
-        stream: &CudaStream,
+        stream: Stream<'_>,
         grid: Grid,
         has_room: bool,
         arguments: &mut [*mut c_void],
@@ -106,7 +106,7 @@ impl Entry {
             blockDimY: threads[1],
             blockDimZ: threads[2],
             sharedMemBytes: grid.shared_bytes,
-            hStream: stream.cu_stream(),
+            hStream: stream.handle(),
             attrs: &raw mut early_start,
             numAttrs: (has_room && self.can_start_early).into(),
         };

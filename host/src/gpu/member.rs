@@ -45,8 +45,10 @@ pub(super) struct Member {
     /// How many collectives it has enqueued.
     pub collectives: AtomicU64,
     comm: Mutex<Result<Comm>>,
-    /// Why the communicator had to be aborted, which also unmapped its windows.
-    pub aborted: OnceLock<Error>,
+    /// Why the communicator had to be aborted, which also unmapped its windows. A borrowed one is
+    /// only left alone from then on.
+    pub aborted: Arc<OnceLock<Error>>,
+    is_borrowed: bool,
     /// Whether NCCL's own kernels, which have no deadline, may be in the stream.
     pub has_run_nccl: AtomicBool,
     timeout: Duration,
@@ -71,8 +73,9 @@ impl Member {
             idle_stream: context.new_stream()?,
             elsewhere: Mutex::default(),
             collectives: AtomicU64::new(0),
+            aborted: comm.loan.as_ref().map(|loan| loan.given_up.clone()).unwrap_or_default(),
+            is_borrowed: comm.loan.is_some(),
             comm: Mutex::new(Ok(comm)),
-            aborted: OnceLock::new(),
             has_run_nccl: AtomicBool::new(false),
             timeout,
             retired: Mutex::default(),
@@ -84,8 +87,13 @@ impl Member {
 
     /// Makes NCCL calls with the right context current, one thread at a time.
     pub fn with_comm<R>(&self, calls: impl FnOnce(&mut Comm) -> Result<R>) -> Result<R> {
+        self.check_not_aborted()?;
         self.context.bind_to_thread()?;
         calls(lock(&self.comm).as_mut().map_err(|error| error.clone())?)
+    }
+
+    pub fn check_not_aborted(&self) -> Result<()> {
+        self.aborted.get().cloned().map_or(Ok(()), Err)
     }
 
     pub fn settled_stream(&self) -> Result<Arc<CudaStream>> {
@@ -100,7 +108,9 @@ impl Member {
         while !done.try_is_complete()? {
             if start.elapsed() > self.timeout {
                 let late = self.aborted.get_or_init(|| Error::RanksLate { call, waited: self.timeout });
-                std::mem::replace(&mut *lock(&self.comm), Err(late.clone()))?.abort()?;
+                if !self.is_borrowed {
+                    std::mem::replace(&mut *lock(&self.comm), Err(late.clone()))?.abort()?;
+                }
                 return Err(late.clone());
             }
             thread::sleep(Duration::from_micros(100));
@@ -109,7 +119,11 @@ impl Member {
     }
 
     /// Waits for every kernel on the GPU.
-    fn quiesce(&self) -> Result<()> {
+    pub fn quiesce(&self) -> Result<()> {
+        if self.is_borrowed {
+            // NCCL's kernels may run until the communicator's owner aborts it.
+            self.check_not_aborted()?;
+        }
         if self.has_run_nccl.swap(false, Ordering::Relaxed) {
             self.await_nccl("a call through NCCL")?;
         }
@@ -153,21 +167,21 @@ impl Member {
 /// rank is dropped, because `ncclCommDestroy` waits for the other ranks of the node.
 pub(super) struct Clique {
     pub members: Vec<Member>,
-    /// Whether there are no ranks in other processes, which might never come.
-    complete: bool,
+    waits_to_close: bool,
     pub entries: Mutex<HashMap<EntryKey, Arc<Entry>>>,
 }
 
 impl Clique {
-    pub fn new(members: Vec<Member>, complete: bool) -> Self {
-        Self { members, complete, entries: Mutex::default() }
+    /// `waits_to_close` is for ranks that have no peer in another process, which might never come.
+    pub fn new(members: Vec<Member>, waits_to_close: bool) -> Self {
+        Self { members, waits_to_close, entries: Mutex::default() }
     }
 }
 
 impl Drop for Clique {
     fn drop(&mut self) {
         let all_well = on_threads(&self.members, Member::quiesce).is_ok();
-        let end = if self.complete && all_well { Comm::destroy } else { Comm::abort };
+        let end = if self.waits_to_close && all_well { Comm::destroy } else { Comm::abort };
         // A drop has nobody to report to.
         let _ = on_threads(self.members.drain(..), |member| member.close(end));
     }

@@ -1,5 +1,6 @@
 //! A rank on a GPU.
 
+mod borrowed;
 mod driver;
 mod entry;
 mod graph;
@@ -16,14 +17,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaStream, DevicePtr, result};
+use cudarc::driver::{CudaContext, DevicePtr, result};
 pub(crate) use driver::context_id;
 pub use driver::{GpuInfo, driver_version, gpus, prepare_shared_gpu};
 pub(crate) use entry::Entry;
 pub(crate) use graph::Graph;
 use member::{Clique, EntryKey, Member};
 use overlap::Overlap;
-pub(crate) use streams::unless_capturing;
+pub(crate) use streams::{Entered, Stream};
 use symfuse_kernels::abi::{FaultRecord, FaultSink};
 pub(crate) use window::Lease;
 
@@ -43,21 +44,23 @@ impl Device {
     pub fn open_all(devices: &[usize], options: &Options) -> Result<Vec<Self>> {
         let gpus = devices.iter().map(|&device| driver::open(device)).collect::<Result<Vec<_>>>()?;
         let nccl = Nccl::load(options)?;
-        let ranks_on = |device: &usize| devices.iter().filter(|&other| other == device).count() as u32;
-        let (most, limit) = (devices.iter().map(ranks_on).max().unwrap_or(1), driver::MAX_RANKS_PER_GPU);
-        if most > 1 {
-            require!(most <= limit, "{most} ranks cannot be resident together on one GPU; the limit is {limit}");
-            nccl.version.at_least(Version::new(2, 30, 3), "sharing a GPU between ranks")?;
-            driver::require_sharing_environment()?;
-        }
+        check_sharing(nccl, devices)?;
         let ordinals: Vec<_> = devices.iter().map(|&device| device as c_int).collect();
-        let comms = Comm::init_all(nccl, &ordinals)?;
-        let members = comms
-            .into_iter()
-            .zip(gpus)
-            .zip(devices)
-            .map(|((comm, gpu), device)| Member::new(comm, gpu, ranks_on(device), options.timeout));
-        let clique = Arc::new(Clique::new(members.collect::<Result<_>>()?, true));
+        Self::together(Comm::init_all(nccl, &ordinals)?, gpus, options, true)
+    }
+
+    /// The ranks of one communicator that are in this process. `waits_to_close` as for [`Clique::new`].
+    fn together(
+        comms: Vec<Comm>,
+        gpus: Vec<(Arc<CudaContext>, GpuInfo)>,
+        options: &Options,
+        waits_to_close: bool,
+    ) -> Result<Vec<Self>> {
+        let devices: Vec<_> = gpus.iter().map(|(context, _)| context.ordinal()).collect();
+        let members = comms.into_iter().zip(gpus).zip(&devices);
+        let members =
+            members.map(|((comm, gpu), &device)| Member::new(comm, gpu, ranks_on(device, &devices), options.timeout));
+        let clique = Arc::new(Clique::new(members.collect::<Result<_>>()?, waits_to_close));
         Ok((0..devices.len()).map(|index| Self { clique: clique.clone(), index }).collect())
     }
 
@@ -119,7 +122,7 @@ impl Device {
 
     pub fn fault_record(&self) -> Result<FaultRecord> {
         let member = self.member();
-        member.aborted.get().map_or_else(|| Ok(member.sink.record()), |cause| Err(cause.clone()))
+        member.check_not_aborted().map(|()| member.sink.record())
     }
 
     pub fn nccl_comm(&self) -> Result<*mut c_void> {
@@ -227,18 +230,18 @@ impl Device {
     /// Has `enqueue` put NCCL's own kernels on `stream`, or on the rank's own.
     pub fn run_nccl(
         &self,
-        stream: Option<&CudaStream>,
-        enqueue: impl FnOnce(&Comm, &CudaStream) -> Result<()>,
+        stream: Option<Stream<'_>>,
+        enqueue: impl FnOnce(&Comm, Stream<'_>) -> Result<()>,
     ) -> Result<()> {
         let (member, own_stream) = (self.member(), self.stream());
-        let stream = stream.unwrap_or(&own_stream);
+        let stream = stream.unwrap_or(Stream::Cudarc(&own_stream));
         member.has_run_nccl.store(true, Ordering::Relaxed);
         member.with_comm(|comm| {
             // NCCL's kernels start early if they can, and any other work in between prevents that.
             if !member.overlap.has_room_for(u32::MAX, true) {
                 let spare = member.sink.address + offset_of!(FaultSink, reserved) as u64;
                 // SAFETY: nothing reads the byte.
-                unsafe { result::memset_d8_async(spare, 0, 1, stream.cu_stream()) }?;
+                unsafe { result::memset_d8_async(spare, 0, 1, stream.handle()) }?;
             }
             enqueue(comm, stream)
         })
@@ -259,4 +262,17 @@ impl Device {
         self.member().await_nccl(call)?;
         Ok(stream.clone_dtoh(&recv)?)
     }
+}
+
+fn ranks_on(device: usize, devices: &[usize]) -> u32 {
+    devices.iter().filter(|&&other| other == device).count() as u32
+}
+
+/// Whether the kernels of one rank on each of `devices` can run side by side.
+fn check_sharing(nccl: &Nccl, devices: &[usize]) -> Result<()> {
+    let (most, limit) = (devices.iter().map(|&device| ranks_on(device, devices)).max(), driver::MAX_RANKS_PER_GPU);
+    let Some(most @ 2..) = most else { return Ok(()) };
+    require!(most <= limit, "{most} ranks cannot be resident together on one GPU; the limit is {limit}");
+    nccl.version.at_least(Version::new(2, 30, 3), "sharing a GPU between ranks")?;
+    driver::require_sharing_environment()
 }

@@ -70,7 +70,7 @@ impl Device {
     }
 
     /// The offset of `address` in its allocation, and the allocation's size.
-    fn place_in_allocation(&self, address: u64, bytes: u64) -> Result<(u64, u64)> {
+    pub(super) fn place_in_allocation(&self, address: u64, bytes: u64) -> Result<(u64, u64)> {
         self.member().context.bind_to_thread()?;
         let (mut handle, mut base, mut size) = (0, 0, 0);
         // SAFETY: these calls only look the address up; a retained handle is released at once.

@@ -7,6 +7,7 @@ use cudarc::driver::CudaStream;
 use symfuse_kernels::Team;
 
 use super::layout::{self, NEWEST_KNOWN, RawDevComm};
+use super::loan::Loan;
 use super::{Nccl, UniqueId, Version, call, sys};
 use crate::Result;
 
@@ -16,47 +17,60 @@ pub(crate) struct Comm {
     pub handle: sys::Comm,
     /// If it spans nodes, this rank's node and then its rail. NCCL has windows across nodes only with
     /// GPU-initiated networking, so the node's communicator has them.
-    parts: Vec<Comm>,
+    pub(super) parts: Vec<sys::Comm>,
+    /// Set if `handle` is another program's, which ends it.
+    pub loan: Option<Loan>,
 }
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time; the owner keeps it in a mutex.
 unsafe impl Send for Comm {}
 
 impl Comm {
+    pub(super) fn new(nccl: &'static Nccl, handle: sys::Comm) -> Self {
+        Self { nccl, handle, parts: Vec::new(), loan: None }
+    }
+
     pub fn init_all(nccl: &'static Nccl, devices: &[c_int]) -> Result<Vec<Self>> {
         let mut handles = vec![ptr::null_mut(); devices.len()];
         // SAFETY: there is room for one handle per device.
         unsafe { call!(nccl, ncclCommInitAll(handles.as_mut_ptr(), devices.len() as c_int, devices.as_ptr())) }?;
-        Ok(handles.into_iter().map(|handle| Self { nccl, handle, parts: Vec::new() }).collect())
+        Ok(handles.into_iter().map(|handle| Self::new(nccl, handle)).collect())
     }
 
     pub fn init_rank(nccl: &'static Nccl, id: UniqueId, rank: c_int, size: c_int) -> Result<Self> {
         let mut handle = ptr::null_mut();
         // SAFETY: `handle` is writable.
         unsafe { call!(nccl, ncclCommInitRank(&raw mut handle, size, id.0, rank)) }?;
-        Ok(Self { nccl, handle, parts: Vec::new() })
+        Ok(Self::new(nccl, handle))
     }
 
     /// All ranks call it together.
     pub fn split_by_node(&mut self, rank: u32, ranks_per_node: u32) -> Result<()> {
         for colour in [rank / ranks_per_node, rank % ranks_per_node] {
-            let (nccl, mut handle) = (self.nccl, ptr::null_mut());
+            let mut handle = ptr::null_mut();
             // SAFETY: the parent is live, `handle` is writable, and no config means the parent's.
             unsafe {
-                call!(nccl, ncclCommSplit(self.handle, colour as c_int, rank as c_int, &raw mut handle, ptr::null()))
+                call!(on self, ncclCommSplit(self.handle, colour as c_int, rank as c_int, &raw mut handle, ptr::null()))
             }?;
-            self.parts.push(Self { nccl, handle, parts: Vec::new() });
+            self.parts.push(handle);
+            // A non-blocking parent's parts are non-blocking too.
+            self.finish("ncclCommSplit", self.state())?;
         }
         Ok(())
     }
 
     fn node(&self) -> sys::Comm {
-        self.parts.first().unwrap_or(self).handle
+        *self.parts.first().unwrap_or(&self.handle)
     }
 
     /// The ranks that have this one's place in their nodes, if it spans nodes.
-    pub fn rail(&self) -> &Self {
-        self.parts.last().unwrap_or(self)
+    pub fn rail(&self) -> sys::Comm {
+        *self.parts.last().unwrap_or(&self.handle)
+    }
+
+    /// The handles that are ended with it.
+    fn owned(&self) -> impl Iterator<Item = sys::Comm> {
+        self.parts.iter().copied().chain(self.loan.is_none().then_some(self.handle))
     }
 
     /// Has NCCL run what `calls` enqueue side by side.
@@ -71,19 +85,15 @@ impl Comm {
     /// Waits for the node's other ranks.
     pub fn destroy(self) -> Result<()> {
         // SAFETY: the handles are live, and are consumed here.
-        self.parts.iter().chain([&self]).try_for_each(|comm| unsafe { call!(comm.nccl, ncclCommDestroy(comm.handle)) })
+        self.owned().try_for_each(|handle| unsafe { call!(self.nccl, ncclCommDestroy(handle)) })
     }
 
     /// Waits for nobody, and ends NCCL's own kernels.
     pub fn abort(self) -> Result<()> {
         // SAFETY: the handles are live, and are consumed here.
-        let abort = |comm: &Self| unsafe { call!(comm.nccl, ncclCommAbort(comm.handle)) };
+        let abort = || self.owned().try_for_each(|handle| unsafe { call!(self.nccl, ncclCommAbort(handle)) });
         // One at a time, each would wait for the others' kernels.
-        if self.parts.is_empty() {
-            abort(&self)
-        } else {
-            self.grouped(|| self.parts.iter().chain([&self]).try_for_each(abort))
-        }
+        if self.parts.is_empty() { abort() } else { self.grouped(abort) }
     }
 
     /// The world team and the LSA team.
@@ -108,7 +118,7 @@ impl Comm {
     pub unsafe fn register(&self, address: u64, bytes: usize) -> Result<sys::Window> {
         let (mut window, flags) = (0, sys::WINDOW_COLL_SYMMETRIC);
         // SAFETY: the handle is live, and outside a group `window` is written before the call returns.
-        unsafe { call!(self.nccl, ncclCommWindowRegister(self.node(), address, bytes, &raw mut window, flags)) }?;
+        unsafe { call!(on self, ncclCommWindowRegister(self.node(), address, bytes, &raw mut window, flags)) }?;
         Ok(window)
     }
 
@@ -117,7 +127,7 @@ impl Comm {
     /// `window` is registered here, and no kernel uses it any more.
     pub unsafe fn deregister(&self, window: sys::Window) -> Result<()> {
         // SAFETY: the same contract.
-        unsafe { call!(self.nccl, ncclCommWindowDeregister(self.node(), window)) }
+        unsafe { call!(on self, ncclCommWindowDeregister(self.node(), window)) }
     }
 
     /// Where NCCL says that a peer's part of a window starts. 2.28.9 cannot tell.
@@ -139,7 +149,7 @@ impl Comm {
             layout::requirements(library, headers.unwrap_or(library.min(NEWEST_KNOWN)), barriers, multimem);
         let mut raw = Box::new(RawDevComm::zeroed());
         // SAFETY: the handle is live, and both buffers are larger than any version's structs.
-        unsafe { call!(self.nccl, ncclDevCommCreate(self.node(), requirements.as_ptr(), raw.as_mut_ptr())) }?;
+        unsafe { call!(on self, ncclDevCommCreate(self.node(), requirements.as_ptr(), raw.as_mut_ptr())) }?;
         Ok(raw)
     }
 
@@ -148,7 +158,7 @@ impl Comm {
     /// `raw` was created here, and no kernel uses it any more.
     pub unsafe fn destroy_dev_comm(&self, raw: &RawDevComm) -> Result<()> {
         // SAFETY: the same contract.
-        unsafe { call!(self.nccl, ncclDevCommDestroy(self.node(), raw.as_ptr())) }
+        unsafe { call!(on self, ncclDevCommDestroy(self.node(), raw.as_ptr())) }
     }
 
     /// # Safety
@@ -156,6 +166,6 @@ impl Comm {
     /// `send` holds `bytes`, and `recv` that many per rank, until the stream has done the work.
     pub unsafe fn all_gather(&self, [send, recv]: [u64; 2], bytes: usize, stream: &CudaStream) -> Result<()> {
         // SAFETY: the same contract.
-        unsafe { call!(self.nccl, ncclAllGather(send, recv, bytes, sys::UINT8, self.handle, stream.cu_stream())) }
+        unsafe { call!(on self, ncclAllGather(send, recv, bytes, sys::UINT8, self.handle, stream.cu_stream())) }
     }
 }

@@ -2,18 +2,22 @@
 
 mod comm;
 mod layout;
+mod loan;
 pub(crate) mod sys;
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, OsString, c_int};
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 pub(crate) use comm::Comm;
 pub(crate) use layout::{DevCommFields, RawDevComm};
 use libloading::Library;
+use libloading::os::unix;
 
 use crate::{Error, Options, Result};
+
+const SONAME: &str = "libnccl.so.2";
 
 /// The version of NCCL or of the CUDA driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,8 +87,11 @@ impl fmt::Debug for UniqueId {
     }
 }
 
-/// Calls an NCCL function and checks its status.
+/// Calls an NCCL function and checks its status. `on COMM` is for one that may go on in the background.
 macro_rules! call {
+    (on $comm:expr, $function:ident($($argument:expr),*)) => {
+        $comm.finish(stringify!($function), ($comm.nccl.functions.$function)($($argument),*))
+    };
     ($nccl:expr, $function:ident($($argument:expr),*)) => {
         $nccl.check(stringify!($function), ($nccl.functions.$function)($($argument),*))
     };
@@ -103,23 +110,40 @@ impl Nccl {
         static LOADED: Mutex<BTreeMap<OsString, &'static Nccl>> = Mutex::new(BTreeMap::new());
 
         let named = options.nccl_library.clone().map(OsString::from).or_else(|| std::env::var_os("SYMFUSE_NCCL"));
-        let path = named.filter(|path| !path.is_empty()).unwrap_or_else(|| "libnccl.so.2".into());
+        let path = named.filter(|path| !path.is_empty()).unwrap_or_else(|| SONAME.into());
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(nccl) = loaded.get(&path) {
             return Ok(nccl);
         }
-        let nccl = Box::leak(Box::new(Self::open(&path)?));
+        // SAFETY: the user vouches that the file is NCCL.
+        let nccl = Box::leak(Box::new(unsafe { Self::resolve(Library::new(&path).map_err(missing)?) }?));
         loaded.insert(path, nccl);
         Ok(nccl)
     }
 
-    fn open(path: &OsString) -> Result<Self> {
-        let missing = |error: libloading::Error| {
-            Error::NoNccl(std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
-        };
-        // SAFETY: the user vouches that the file is NCCL, and every NCCL has this `ncclGetVersion`.
+    /// The library that the process has loaded already, to which its communicators belong.
+    pub fn of_the_process() -> Result<&'static Self> {
+        static FOUND: OnceLock<Nccl> = OnceLock::new();
+        if let Some(nccl) = FOUND.get() {
+            return Ok(nccl);
+        }
+        // SAFETY: nothing is loaded, and the name is NCCL's.
+        let library =
+            unsafe { unix::Library::open(Some(SONAME), libc::RTLD_NOW | libc::RTLD_NOLOAD) }.map_err(|_| {
+                Error::Unsupported(format!("this process has not loaded {SONAME}; link NCCL as a shared library"))
+            })?;
+        // SAFETY: as above.
+        let nccl = unsafe { Self::resolve(library.into()) }?;
+        Ok(FOUND.get_or_init(|| nccl))
+    }
+
+    /// # Safety
+    ///
+    /// `library` is NCCL, of any version.
+    unsafe fn resolve(library: Library) -> Result<Self> {
+        let library: &'static Library = Box::leak(Box::new(library));
+        // SAFETY: every NCCL has this `ncclGetVersion`.
         unsafe {
-            let library: &'static Library = Box::leak(Box::new(Library::new(path).map_err(missing)?));
             let get_version = library.get::<unsafe extern "C" fn(*mut c_int) -> sys::Status>("ncclGetVersion");
             let mut code = 0;
             get_version.map_err(missing)?(&raw mut code);
@@ -156,6 +180,10 @@ impl Nccl {
         // SAFETY: the same contract.
         unsafe { call!(self, ncclMemFree(address)) }
     }
+}
+
+fn missing(error: libloading::Error) -> Error {
+    Error::NoNccl(std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
 }
 
 impl Version {

@@ -55,6 +55,8 @@ functions! {
         fn ncclCommSplit(Comm, c_int, c_int, *mut Comm, *const c_void) -> Status;
         fn ncclCommDestroy(Comm) -> Status;
         fn ncclCommAbort(Comm) -> Status;
+        fn ncclCommCuDevice(Comm, *mut c_int) -> Status;
+        fn ncclCommGetAsyncError(Comm, *mut Status) -> Status;
         fn ncclTeamWorld(Comm) -> Team;
         fn ncclTeamLsa(Comm) -> Team;
         fn ncclMemAlloc(*mut u64, usize) -> Status;
@@ -82,8 +84,12 @@ functions! {
     optional {
         fn ncclCommQueryProperties(Comm, *mut c_void) -> Status;
         fn ncclGetLsaDevicePointer(Window, usize, c_int, *mut u64) -> Status;
+        fn ncclWinGetUserPtr(Comm, Window, *mut u64) -> Status;
     }
 }
+
+/// A call on a non-blocking communicator goes on in the background.
+pub const IN_PROGRESS: Status = 7;
 
 /// Lets NCCL's own symmetric kernels use the window too.
 pub const WINDOW_COLL_SYMMETRIC: c_int = 1;

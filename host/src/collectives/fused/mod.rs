@@ -5,17 +5,18 @@ mod norm_plan;
 mod rms_norm;
 mod scaled_sum;
 
-use cudarc::driver::CudaStream;
 pub use norm_plan::BOARD_SLOTS;
 pub use rms_norm::{NormElement, Normed};
 pub use scaled_sum::Gradient;
 
 use super::lsa::Lsa;
 use super::operand::{Buffer, Place};
+use super::tracking::tracking_stream;
 use super::{Algorithm, Calls};
 use crate::error::require;
+use crate::gpu::Stream;
 use crate::rendezvous::lock;
-use crate::{Error, Result, gpu};
+use crate::{Error, Result};
 
 /// A buffer, under its argument's name.
 struct Argument<'a> {
@@ -52,7 +53,7 @@ impl<'a> Calls<'_, 'a> {
     fn fuse<const N: usize, F: FnOnce() -> Result<()>>(
         &self,
         mut arguments: [Option<Argument<'_>>; N],
-        prepare: impl FnOnce([Option<Place>; N], Option<&'a CudaStream>) -> Result<F>,
+        prepare: impl FnOnce([Option<Place>; N], Option<Stream<'a>>) -> Result<F>,
     ) -> Result<()> {
         let (collectives, rank) = (self.collectives, &self.collectives.rank);
         if let Some(stream) = self.stream {
@@ -65,8 +66,7 @@ impl<'a> Calls<'_, 'a> {
         let _context = gpu.map(|gpu| gpu.enter()).transpose()?;
         let own_stream = gpu.map(|gpu| gpu.stream());
         let is_tracked = arguments.iter().flatten().any(|argument| argument.buffer.home().is_some());
-        let stream = self.stream.or(own_stream.as_deref());
-        let tracking = stream.filter(|_| is_tracked).map_or(Ok(None), gpu::unless_capturing)?;
+        let tracking = tracking_stream(is_tracked, self.stream, own_stream.as_deref())?;
 
         let (mut extents, mut _in_use) = ([None; N], [const { None }; N]);
         for (index, argument) in arguments.iter_mut().enumerate() {

@@ -1,0 +1,74 @@
+//! A communicator that another program owns. It may be non-blocking, and only its owner can abort it.
+
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::{Comm, Nccl, call, sys};
+use crate::{Error, Result};
+
+pub(crate) struct Loan {
+    /// Once it is set, the owner may abort the communicator at any time.
+    pub given_up: Arc<OnceLock<Error>>,
+    timeout: Duration,
+}
+
+impl Comm {
+    /// # Safety
+    ///
+    /// `handle` is a communicator of `nccl`, and stays live while the result is used.
+    pub unsafe fn borrow(nccl: &'static Nccl, handle: sys::Comm, timeout: Duration) -> Result<Self> {
+        let comm = Self { loan: Some(Loan { given_up: Arc::default(), timeout }), ..Self::new(nccl, handle) };
+        comm.finish("the communicator's last call", comm.state())?;
+        Ok(comm)
+    }
+
+    /// The CUDA device's ordinal.
+    pub fn device(&self) -> Result<usize> {
+        let mut device = 0;
+        // SAFETY: the handle is live, and `device` is writable.
+        unsafe { call!(self.nccl, ncclCommCuDevice(self.handle, &raw mut device)) }?;
+        Ok(device as usize)
+    }
+
+    /// The address at which a window was registered. 2.28.9 cannot tell.
+    ///
+    /// # Safety
+    ///
+    /// `window` is registered with some communicator.
+    pub unsafe fn window_address(&self, window: sys::Window) -> Result<Option<u64>> {
+        let Some(query) = self.nccl.functions.ncclWinGetUserPtr else { return Ok(None) };
+        let mut address = 0;
+        // SAFETY: both are live, and `address` is writable.
+        self.nccl.check("ncclWinGetUserPtr", unsafe { query(self.handle, window, &raw mut address) })?;
+        Ok(Some(address))
+    }
+
+    /// Checks the status of a call, after waiting for one that goes on in the background.
+    pub fn finish(&self, call: &'static str, mut status: sys::Status) -> Result<()> {
+        let mut start = None;
+        while let (sys::IN_PROGRESS, Some(Loan { given_up, timeout })) = (status, &self.loan) {
+            if start.get_or_insert_with(Instant::now).elapsed() > *timeout {
+                return Err(given_up.get_or_init(|| Error::RanksLate { call, waited: *timeout }).clone());
+            }
+            thread::sleep(Duration::from_micros(20));
+            // This is a set-up thread that nobody waits for any more, and NCCL may still write to its stack.
+            while given_up.get().is_some() {
+                thread::park();
+            }
+            status = self.state();
+        }
+        self.nccl.check(call, status)
+    }
+
+    /// The first status of its handles that is no success.
+    pub(super) fn state(&self) -> sys::Status {
+        let of = |&handle| {
+            let mut state = 0;
+            // SAFETY: the handle is live, and `state` is writable.
+            let status = unsafe { (self.nccl.functions.ncclCommGetAsyncError)(handle, &raw mut state) };
+            if status == 0 { state } else { status }
+        };
+        [self.handle].iter().chain(&self.parts).map(of).find(|&state| state != 0).unwrap_or(0)
+    }
+}

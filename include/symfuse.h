@@ -1,0 +1,168 @@
+/* symfuse's collectives on an NCCL communicator that the program already has. Link with -lsymfuse.
+ *
+ * Arguments are in NCCL's order, and types, operators and statuses have NCCL's values.
+ *
+ * - All ranks make the same calls in the same order, with the same counts, types, operators and roots.
+ * - Calls only enqueue, and leave the current device as it is. They can be captured in a graph.
+ * - One rank's calls run one after another, whatever their streams. Ordering a graph with them is up to you.
+ * - A refused call launches nothing. A kernel's failure is returned by the calls after it.
+ * - Buffers are memory of the rank's GPU, aligned for their type. With a count of 0 they may be null.
+ * - No call may be made between ncclGroupStart and ncclGroupEnd.
+ */
+
+#ifndef SYMFUSE_H
+#define SYMFUSE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* major * 10000 + minor * 100 + patch */
+#define SYMFUSE_VERSION_CODE 100
+
+/* As NCCL and CUDA define them, so that this header needs neither. */
+typedef struct ncclComm* ncclComm_t;
+typedef struct ncclWindow_vidmem* ncclWindow_t;
+typedef struct CUstream_st* cudaStream_t;
+
+/* One rank. */
+typedef struct symfuseComm* symfuseComm_t;
+
+/* These three are plain integers, so that NCCL's constants can be passed too. */
+
+typedef int symfuseResult_t;
+enum {
+  symfuseSuccess = 0,
+  symfuseUnhandledCudaError = 1,
+  symfuseSystemError = 2, /* The driver or NCCL is missing, or a call to NCCL failed. */
+  symfuseInternalError = 3,
+  symfuseInvalidArgument = 4,
+  symfuseInvalidUsage = 5, /* The communicator cannot do it, or the ranks disagree. */
+  symfuseRemoteError = 6,  /* Another rank failed, and its error has the cause. */
+  symfuseTimeout = 8
+};
+
+typedef int symfuseDataType_t;
+enum {
+  symfuseInt8 = 0,
+  symfuseUint8 = 1,
+  symfuseInt32 = 2,
+  symfuseUint32 = 3,
+  symfuseInt64 = 4,
+  symfuseUint64 = 5,
+  symfuseFloat16 = 6,
+  symfuseFloat32 = 7,
+  symfuseFloat64 = 8,
+  symfuseBfloat16 = 9,
+  symfuseFloat8e4m3 = 10,
+  symfuseFloat8e5m2 = 11,
+  /* NCCL lacks these, so they are reduced within one node only. The gap leaves room for its later types. */
+  symfuseInt16 = 256,
+  symfuseUint16 = 257
+};
+
+typedef int symfuseRedOp_t;
+enum { symfuseSum = 0, symfuseProd = 1, symfuseMax = 2, symfuseMin = 3, symfuseAvg = 4 };
+
+/* Start from SYMFUSE_CONFIG_INITIALIZER. Zero means the default. All ranks pass the same. */
+typedef struct {
+  size_t size;
+  uint64_t timeoutMs;    /* For each wait in a kernel, and for symfuseCommCreate as a whole. Two minutes. */
+  size_t stagingBytes;   /* For buffers that are in no window. 32 MiB. */
+  uint32_t blocks;       /* On each rank. Chosen by each call's size. */
+  uint32_t blockThreads; /* Chosen by each call's size. */
+} symfuseConfig_t;
+
+#define SYMFUSE_CONFIG_INITIALIZER {sizeof(symfuseConfig_t), 0, 0, 0, 0}
+
+/* The library's SYMFUSE_VERSION_CODE. */
+int symfuseGetVersion(void);
+
+/* A few words for a status. */
+const char* symfuseGetErrorString(symfuseResult_t result);
+
+/* The cause and the mend of this thread's last failed call, or "". It is valid until the next one fails. */
+const char* symfuseGetLastError(void);
+
+/* Wraps `nccl`, which comes from the libnccl.so.2 that this process has loaded, and must outlive the result.
+ * Every rank calls it, from its own thread or process and with no kernel waiting for a peer. It takes
+ * less than 64 MiB of GPU memory. `config` may be null. After symfuseTimeout, `nccl` can only be aborted. */
+symfuseResult_t symfuseCommCreate(symfuseComm_t* comm, ncclComm_t nccl, const symfuseConfig_t* config);
+
+/* The same from one thread, for all `ranks` ranks of a communicator in order, as ncclCommInitAll gives them.
+ * Only these may share a GPU. */
+symfuseResult_t symfuseCommCreateAll(symfuseComm_t* comms, const ncclComm_t* nccl, int ranks,
+                                     const symfuseConfig_t* config);
+
+/* Waits for the GPU and frees the rank, whatever it returns. The NCCL communicator and its windows stay yours.
+ * Null does nothing. */
+symfuseResult_t symfuseCommDestroy(symfuseComm_t comm);
+
+/* Whether a kernel has failed, as it does when a peer does not come in time. It waits for nothing, so call it
+ * after synchronising, before you trust the results. A failed rank stays failed. */
+symfuseResult_t symfuseCommGetAsyncError(symfuseComm_t comm);
+
+/* Tells of a window that ncclCommWindowRegister(nccl, memory, bytes, ...) has returned. Buffers inside it then
+ * move with no copy, and others are staged. Where one rank passes a part of a window, all pass the same part,
+ * except for a buffer that only the root uses, the smaller buffer of an all-gather or a reduce-scatter, and
+ * those of a gather or a scatter. It waits for no other rank. */
+symfuseResult_t symfuseCommAddWindow(symfuseComm_t comm, void* memory, size_t bytes, ncclWindow_t window);
+
+/* Forgets a window. Call it before ncclCommWindowDeregister. */
+symfuseResult_t symfuseCommRemoveWindow(symfuseComm_t comm, ncclWindow_t window);
+
+/* The collectives. In-place layouts are NCCL's; any other overlap is refused, and so is any in an all-to-all.
+ * A buffer that only the root uses is ignored on the other ranks. */
+
+symfuseResult_t symfuseAllReduce(const void* send, void* recv, size_t count, symfuseDataType_t dataType,
+                                 symfuseRedOp_t op, symfuseComm_t comm, cudaStream_t stream);
+
+symfuseResult_t symfuseBroadcast(const void* send, void* recv, size_t count, symfuseDataType_t dataType, int root,
+                                 symfuseComm_t comm, cudaStream_t stream);
+
+symfuseResult_t symfuseReduce(const void* send, void* recv, size_t count, symfuseDataType_t dataType,
+                              symfuseRedOp_t op, int root, symfuseComm_t comm, cudaStream_t stream);
+
+symfuseResult_t symfuseAllGather(const void* send, void* recv, size_t sendCount, symfuseDataType_t dataType,
+                                 symfuseComm_t comm, cudaStream_t stream);
+
+symfuseResult_t symfuseReduceScatter(const void* send, void* recv, size_t recvCount, symfuseDataType_t dataType,
+                                     symfuseRedOp_t op, symfuseComm_t comm, cudaStream_t stream);
+
+/* In these three, `count` is what one rank sends to one other. */
+
+symfuseResult_t symfuseAlltoAll(const void* send, void* recv, size_t count, symfuseDataType_t dataType,
+                                symfuseComm_t comm, cudaStream_t stream);
+
+symfuseResult_t symfuseGather(const void* send, void* recv, size_t count, symfuseDataType_t dataType, int root,
+                              symfuseComm_t comm, cudaStream_t stream);
+
+symfuseResult_t symfuseScatter(const void* send, void* recv, size_t count, symfuseDataType_t dataType, int root,
+                               symfuseComm_t comm, cudaStream_t stream);
+
+/* Sums all ranks' `input`, adds that to `residual`, and stores each token's RMSNorm to `output`, within one node.
+ * `weight` has `hidden` elements, up to 32,768, and the others that many for each token. None may overlap another
+ * that is written. The type is symfuseFloat16 or symfuseBfloat16. Only `input` gains from being in a window. */
+symfuseResult_t symfuseAllReduceRmsNorm(const void* input, void* residual, const void* weight, void* output,
+                                        size_t tokens, size_t hidden, float epsilon, symfuseDataType_t dataType,
+                                        symfuseComm_t comm, cudaStream_t stream);
+
+/* The same, with an e4m3 `output` in units of `scale`. */
+symfuseResult_t symfuseAllReduceRmsNormFp8(const void* input, void* residual, const void* weight, void* output,
+                                           float scale, size_t tokens, size_t hidden, float epsilon,
+                                           symfuseDataType_t dataType, symfuseComm_t comm, cudaStream_t stream);
+
+/* The same, with each token in units of its own, which go to `scales`: its largest magnitude over 448. */
+symfuseResult_t symfuseAllReduceRmsNormFp8PerToken(const void* input, void* residual, const void* weight, void* output,
+                                                   float* scales, size_t tokens, size_t hidden, float epsilon,
+                                                   symfuseDataType_t dataType, symfuseComm_t comm,
+                                                   cudaStream_t stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

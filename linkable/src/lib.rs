@@ -1,0 +1,19 @@
+//! The device functions of `symfuse_device.ptx`. `symfuse ptx` writes them out, and
+//! `symfuse_device.cuh` is their interface: this crate's items may change in any release.
+//!
+//! There are hundreds of functions and few loops. Each function only says where its operands are,
+//! and calls the loop that it shares with all others of its type.
+//!
+//! Their contract is [that of the building blocks](symfuse_kernels#the-contract-of-the-building-blocks).
+
+#![no_std]
+#![doc(hidden)]
+#![allow(missing_docs, clippy::missing_safety_doc)]
+
+#[cfg(target_arch = "nvptx64")]
+mod exports;
+pub mod functions;
+mod loops;
+mod operands;
+
+pub use loops::Scope;

@@ -1,0 +1,62 @@
+# symfuse::symfuse                        libsymfuse.so and the headers
+# symfuse::headers                        the headers alone
+# symfuse_link_device(TARGET)             links the functions of symfuse_device.cuh into a target's kernels
+# symfuse_ptx_file(VARIABLE NAME GPU)     the PTX called NAME that an architecture such as 89 runs
+
+if(TARGET symfuse::headers)
+  return()
+endif()
+
+get_filename_component(_symfuse_prefix "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLUTE)
+add_library(symfuse::headers INTERFACE IMPORTED)
+target_include_directories(symfuse::headers INTERFACE "${_symfuse_prefix}/include")
+add_library(symfuse::symfuse SHARED IMPORTED)
+set_target_properties(symfuse::symfuse PROPERTIES
+  IMPORTED_LOCATION "${_symfuse_prefix}/lib/libsymfuse.so.0" IMPORTED_SONAME libsymfuse.so.0)
+target_link_libraries(symfuse::symfuse INTERFACE symfuse::headers)
+unset(_symfuse_prefix)
+
+function(symfuse_ptx_file variable name architecture)
+  if(NOT architecture MATCHES "^([0-9]+)([af]?)(-real)?$" OR CMAKE_MATCH_1 LESS 80)
+    message(FATAL_ERROR "symfuse cannot serve the CUDA architecture '${architecture}'; "
+                        "set CUDA_ARCHITECTURES to real ones from 80 on, such as \"80;90\"")
+  endif()
+  set(level sm_90)
+  if(CMAKE_MATCH_1 LESS 90)
+    set(level sm_80)
+  elseif(architecture MATCHES "^10[0-9][af]" AND NOT name STREQUAL "symfuse_fused")
+    set(level sm_100f)
+  endif()
+  get_filename_component(folder "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../../share/symfuse" ABSOLUTE)
+  set(${variable} "${folder}/${name}.${level}.ptx" PARENT_SCOPE)
+endfunction()
+
+# Only the device linker sees the functions, so the program keeps just those that it calls.
+function(symfuse_link_device target)
+  get_target_property(architectures ${target} CUDA_ARCHITECTURES)
+  string(MAKE_C_IDENTIFIER "symfuse_device_${architectures}" library)
+  set(fatbin "${CMAKE_BINARY_DIR}/${library}.fatbin")
+  if(NOT TARGET ${library})
+    set(commands)
+    set(images)
+    set(sources)
+    foreach(architecture IN LISTS architectures)
+      symfuse_ptx_file(ptx symfuse_device ${architecture})
+      string(REPLACE "-real" "" architecture ${architecture})
+      set(cubin "${CMAKE_BINARY_DIR}/${library}.${architecture}.cubin")
+      list(APPEND commands COMMAND ${CMAKE_CUDA_COMPILER} -ccbin ${CMAKE_CXX_COMPILER} -cubin -rdc=true
+           -Xptxas --split-compile=0 -arch=sm_${architecture} -o ${cubin} ${ptx})
+      list(APPEND images --image3=kind=elf,sm=${architecture},file=${cubin})
+      list(APPEND sources ${ptx})
+    endforeach()
+    get_filename_component(tools "${CMAKE_CUDA_COMPILER}" DIRECTORY)
+    add_custom_command(OUTPUT ${fatbin} ${commands} COMMAND ${tools}/fatbinary --device-c --create=${fatbin} ${images}
+                       DEPENDS ${sources} COMMENT "Assembling symfuse's device functions" VERBATIM)
+    add_custom_target(${library} DEPENDS ${fatbin})
+  endif()
+  add_dependencies(${target} ${library})
+  set_target_properties(${target} PROPERTIES CUDA_SEPARABLE_COMPILATION ON CUDA_RESOLVE_DEVICE_SYMBOLS ON)
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${fatbin})
+  set_property(TARGET ${target} APPEND PROPERTY LINK_LIBRARIES symfuse::headers)
+  target_link_options(${target} PRIVATE $<DEVICE_LINK:${fatbin}>)
+endfunction()

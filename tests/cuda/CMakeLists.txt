@@ -1,0 +1,32 @@
+# The examples, and tests of all that their headers offer. `make test-install` builds and runs them.
+
+cmake_minimum_required(VERSION 3.27)
+set(CMAKE_CUDA_ARCHITECTURES 90 CACHE STRING "The GPUs to compile for")
+project(symfuse_tests LANGUAGES CXX CUDA)
+enable_testing()
+add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings> -Wall -Wextra)
+
+add_subdirectory(../../examples/cuda examples)
+find_package(symfuse REQUIRED)
+find_package(CUDAToolkit REQUIRED)
+include_directories(../../examples/cuda)
+
+add_executable(blocks blocks.cu)
+target_link_libraries(blocks PRIVATE nccl)
+symfuse_link_device(blocks)
+add_executable(entries entries.cu)
+target_link_libraries(entries PRIVATE nccl symfuse::headers CUDA::cuda_driver)
+add_executable(collectives collectives.cu)
+target_link_libraries(collectives PRIVATE nccl symfuse::symfuse)
+
+list(GET CMAKE_CUDA_ARCHITECTURES 0 architecture)
+symfuse_ptx_file(kernels_ptx symfuse ${architecture})
+symfuse_ptx_file(fused_ptx symfuse_fused ${architecture})
+add_test(NAME blocks_4 COMMAND blocks 4)
+add_test(NAME blocks_multimem_2 COMMAND blocks 2 multimem)
+foreach(ranks 2 3)
+  add_test(NAME entries_${ranks} COMMAND entries ${ranks} ${kernels_ptx} ${fused_ptx})
+  add_test(NAME collectives_${ranks} COMMAND collectives ${ranks})
+endforeach()
+get_directory_property(tests TESTS)
+set_tests_properties(${tests} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
