@@ -7,11 +7,19 @@ CUDA_WHEELS := nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==1
 	nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85 nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86
 # The GPUs that the bundle's C++ kernels are compiled for. The benchmark's need 90 or later.
 REFERENCE_ARCHS ?= 90
+# A whole toolkit with CMake, for the programs that use an installed symfuse.
+TOOLKIT_PACKAGES := cuda-version=13.0 cuda-nvcc-impl cuda-nvcc-tools cuda-cudart-dev cuda-cudart-static \
+	cuda-driver-dev libnvjitlink-dev cmake
+CUDA_TOOLKIT ?= .tools/toolkit
+PYTHON_LINTERS := ruff==0.14.0 mypy==1.18.2
+
+PREFIX ?= /usr/local
+PROFILE := release
 
 PIP_INSTALL := python3 -m pip install --quiet --no-deps --upgrade --disable-pip-version-check --target
 CUDA_BIN := .tools/cuda/nvidia/cu13/bin
 NCCL := .tools/nccl/nvidia/nccl
-FATBINS := .tools/nccl_reference.fatbin .tools/nccl_rivals.fatbin
+FATBINS := .tools/nccl_reference.fatbin .tools/nccl_rivals.fatbin .tools/linked.fatbin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export PATH := $(CURDIR)/$(CUDA_BIN):$(PATH)
 
@@ -21,7 +29,7 @@ export SYMFUSE_NCCL := $(CURDIR)/$(NCCL)/lib/libnccl.so.2
 GPU_SET_UP := $(NCCL)/lib/libnccl.so.2
 endif
 
-.PHONY: run test lint gpu-bundle rust-src cuda-tools
+.PHONY: run test test-install test-packages lint install gpu-bundle release rust-src cuda-tools
 
 run: rust-src $(GPU_SET_UP)
 	cargo run --release --locked -- bench all-reduce --ranks 4 -b 8 -e 2M -f 8
@@ -30,11 +38,23 @@ test: rust-src $(GPU_SET_UP)
 	cargo test --workspace --locked
 	cargo test --locked -p symfuse-kernels --features experimental --test experimental
 
-lint: rust-src
-	scripts/lint
+test-install: rust-src $(CUDA_TOOLKIT)/bin/nvcc $(NCCL)/lib/libnccl.so.2
+	scripts/test-install $(CUDA_TOOLKIT) $(NCCL) $(TARGET)/test-install
 
-gpu-bundle: rust-src $(FATBINS)
-	cargo build --release --locked -p symfuse -p symfuse-tests -p symfuse-benchmarks
+test-packages: rust-src
+	scripts/test-packages
+
+lint: rust-src .tools/python/bin/mypy
+	PATH=$(CURDIR)/.tools/python/bin:$$PATH PYTHONPATH=.tools/python scripts/lint
+
+install: rust-src
+	cargo build --profile $(PROFILE) --locked -p symfuse -p symfuse-capi
+	scripts/install $(TARGET)/$(PROFILE:dev=debug) "$(DESTDIR)$(PREFIX)"
+
+release: rust-src
+	cargo build --release --locked -p symfuse -p symfuse-capi -p symfuse-tests -p symfuse-benchmarks
+
+gpu-bundle: release $(FATBINS)
 	rm -rf gpu-bundle && mkdir gpu-bundle
 	for program in symfuse symfuse-tests symfuse-benchmarks; do \
 		strip -o gpu-bundle/$$program $(TARGET)/release/$$program; done
@@ -55,9 +75,20 @@ $(CUDA_BIN)/ptxas:
 $(NCCL)/lib/libnccl.so.2:
 	$(PIP_INSTALL) .tools/nccl $(NCCL_WHEEL)==$(NCCL_VERSION)
 
+.tools/toolkit/bin/nvcc:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/toolkit --channel conda-forge $(TOOLKIT_PACKAGES)
+
+.tools/python/bin/mypy:
+	$(filter-out --no-deps,$(PIP_INSTALL)) .tools/python $(PYTHON_LINTERS)
+
+NVCC = $(CUDA_BIN)/nvcc -fatbin -Xfatbin -compress-all -std=c++17 --extended-lambda -I$(NCCL)/include \
+	$(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) -o $@
 ARCHS = $(REFERENCE_ARCHS)
-.tools/nccl_rivals.fatbin: ARCHS = $(or $(filter-out 8%,$(REFERENCE_ARCHS)),90)
+.tools/nccl_rivals.fatbin .tools/linked.fatbin: ARCHS = $(or $(filter-out 8%,$(REFERENCE_ARCHS)),90)
 vpath %.cu tests/cpp benches/cpp
 .tools/%.fatbin: %.cu | $(CUDA_BIN)/ptxas $(NCCL)/lib/libnccl.so.2
-	$(CUDA_BIN)/nvcc -fatbin -Xfatbin -compress-all -std=c++17 --extended-lambda -I$(NCCL)/include \
-		$(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) -o $@ $<
+	$(NVCC) $<
+
+.tools/linked.fatbin: linked.cu release | $(CUDA_BIN)/ptxas $(NCCL)/lib/libnccl.so.2
+	$(TARGET)/release/symfuse ptx --arch sm_90 --out .tools/ptx >/dev/null
+	$(NVCC) -rdc=true -dlink -Xptxas --split-compile=0 -I.tools/ptx $< .tools/ptx/symfuse_device.ptx

@@ -13,6 +13,10 @@ use crate::{PTX, timing};
 pub const RANKS: u32 = 8;
 /// The numbers of sources and of destinations.
 pub const SHAPES: [(u32, u32); 6] = [(1, 1), (2, 1), (6, 1), (8, 1), (1, 8), (8, 8)];
+/// In these a buffer is more than twice the L2 cache.
+pub const LAYOUTS: [Layout; 3] = [Layout::Aligned, Layout::FullGrid, Layout::Skewed];
+/// In these a linked call is compared with an inlined one.
+pub const LINKED_LAYOUTS: [Layout; 2] = [Layout::Medium, Layout::MediumWideGrid];
 const THREADS: u32 = 512;
 /// One for each element at the default unroll, the same at half of it, and the bulk copy.
 const KERNELS: [Kernel<CallArgs>; 9] = [
@@ -35,9 +39,23 @@ struct Rank {
     functions: Vec<Function<CallArgs>>,
 }
 
-/// The blocks, and the bytes of each. A buffer is then more than twice the L2 cache.
+/// The blocks, and the bytes of each.
 fn grid(layout: Layout, multiprocessors: u32) -> (u32, usize) {
-    if layout == Layout::FullGrid { (4 * multiprocessors, 256 << 10) } else { (16, 8 << 20) }
+    match layout {
+        Layout::Aligned | Layout::Skewed => (16, 8 << 20),
+        Layout::FullGrid => (4 * multiprocessors, 256 << 10),
+        Layout::Medium => (16, 1 << 20),
+        Layout::MediumWideGrid => (256, 64 << 10),
+    }
+}
+
+fn contenders(cell: Cell) -> Vec<BlockKernel> {
+    use BlockKernel::*;
+    if LINKED_LAYOUTS.contains(&cell.layout) {
+        return vec![Symfuse, SymfuseLinked, NcclDefaultUnroll];
+    }
+    let bulk = (cell.sources == 1 && cell.layout != Layout::Skewed).then_some(SymfuseBulk);
+    [Symfuse, SymfuseHalfUnroll, NcclHalfUnroll, NcclDefaultUnroll, NcclDoubleUnroll].into_iter().chain(bulk).collect()
 }
 
 /// The cells of one element in one layout.
@@ -45,12 +63,12 @@ pub fn row(layout: Layout, element: Element) -> [Cell; 6] {
     SHAPES.map(|(sources, destinations)| Cell { layout, element, sources, destinations })
 }
 
-pub fn measure(world: &World, results: &mut Results) -> Result<()> {
+pub fn measure(world: &World, layouts: &[Layout], results: &mut Results) -> Result<()> {
     let multiprocessors = symfuse::gpus()?[0].multiprocessors;
-    let bytes_in = |layout| grid(layout, multiprocessors).0 as usize * grid(layout, multiprocessors).1;
-    let bytes = bytes_in(Layout::Aligned).max(bytes_in(Layout::FullGrid));
+    let grids = layouts.iter().map(|&layout| grid(layout, multiprocessors));
+    let bytes = grids.map(|(blocks, share)| blocks as usize * share).fold(0, usize::max);
 
-    let cpp = rivals::load_kernels(&world.ranks()[0])?;
+    let cpp = [rivals::load_kernels(&world.ranks()[0])?, CppModule::load(&world.ranks()[0], "linked.fatbin")?];
     let ranks = world.each(|comm| {
         Ok(Rank {
             patterns: Patterns::new(comm)?,
@@ -71,18 +89,8 @@ pub fn measure(world: &World, results: &mut Results) -> Result<()> {
             // SAFETY: the buffer is the rank's, and no kernel is running.
             unsafe { rank.patterns.write(element, &input) }?;
         }
-        for cell in
-            [Layout::Aligned, Layout::FullGrid, Layout::Skewed].into_iter().flat_map(|layout| row(layout, element))
-        {
-            let bulk = (cell.sources == 1 && cell.layout != Layout::Skewed).then_some(BlockKernel::SymfuseBulk);
-            let always = [
-                BlockKernel::Symfuse,
-                BlockKernel::SymfuseHalfUnroll,
-                BlockKernel::NcclHalfUnroll,
-                BlockKernel::NcclDefaultUnroll,
-                BlockKernel::NcclDoubleUnroll,
-            ];
-            for kernel in always.into_iter().chain(bulk) {
+        for cell in layouts.iter().flat_map(|&layout| row(layout, element)) {
+            for kernel in contenders(cell) {
                 results.blocks.push(time(world, &ranks, &cpp, cell, kernel, grid(cell.layout, multiprocessors))?);
             }
         }
@@ -93,7 +101,7 @@ pub fn measure(world: &World, results: &mut Results) -> Result<()> {
 fn time(
     world: &World,
     ranks: &[Rank],
-    cpp: &CppModule,
+    [nccl, linked]: &[CppModule; 2],
     cell: Cell,
     kernel: BlockKernel,
     (blocks, share_bytes): (u32, usize),
@@ -101,13 +109,14 @@ fn time(
     let Cell { layout, element, sources, destinations } = cell;
     let [from, to] = [sources, destinations].map(|size| Team::new(size, 0, 1));
     let (share, skew) = (share_bytes / element.bytes(), if layout == Layout::Skewed { element.bytes() } else { 0 });
-    let nccl_packs = match kernel {
-        BlockKernel::NcclHalfUnroll => Some(2),
-        BlockKernel::NcclDefaultUnroll => Some(4),
-        BlockKernel::NcclDoubleUnroll => Some(8),
+    let nccl_with = |packs: u32| nccl.kernel(&format!("sum_copy_{}_{packs}", element.name()));
+    let in_cpp = match kernel {
+        BlockKernel::NcclHalfUnroll => Some(nccl_with(2)?),
+        BlockKernel::NcclDefaultUnroll => Some(nccl_with(4)?),
+        BlockKernel::NcclDoubleUnroll => Some(nccl_with(8)?),
+        BlockKernel::SymfuseLinked => Some(linked.kernel(&format!("sum_copy_{}", element.name()))?),
         _ => None,
     };
-    let theirs = nccl_packs.map(|packs| cpp.kernel(&format!("sum_copy_{}_{packs}", element.name()))).transpose()?;
     let (ours, our_share) = match kernel {
         BlockKernel::SymfuseBulk => (KERNELS.len() - 1, share_bytes),
         BlockKernel::SymfuseHalfUnroll => (Element::ALL.len() + element as usize, share),
@@ -121,11 +130,11 @@ fn time(
         // SAFETY: the shares are in the buffers, and the timing's host barriers keep the ranks' kernels apart.
         unsafe {
             patterns.poison(element, &sums)?;
-            let samples = timing::in_graph(comm, if layout == Layout::Skewed { 1 } else { 4 }, || match &theirs {
+            let samples = timing::in_graph(comm, if layout == Layout::Skewed { 1 } else { 4 }, || match &in_cpp {
                 _ if comm.rank() > 0 => Ok(()),
-                Some(theirs) => {
+                Some(in_cpp) => {
                     let [send, recv] = [rivals::sym_ptr(send, 0), rivals::sym_ptr(recv, skew)];
-                    theirs.launch(comm, blocks, THREADS, arguments!(send, from, recv, to, share))
+                    in_cpp.launch(comm, blocks, THREADS, arguments!(send, from, recv, to, share))
                 }
                 None => {
                     let args = (send.sym_ptr(), from, output, to, our_share as u64);

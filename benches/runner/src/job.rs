@@ -22,6 +22,7 @@ const DEADLINE: Duration = Duration::from_secs(180);
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     Blocks,
+    Linked,
     FirstCall,
     Collectives { ranks: u32, setting: Setting },
 }
@@ -36,7 +37,7 @@ pub struct Started<'a> {
 impl Job {
     pub fn all() -> impl Iterator<Item = Self> {
         let of = |ranks| Setting::all(ranks).into_iter().map(move |setting| Self::Collectives { ranks, setting });
-        [Self::Blocks, Self::FirstCall].into_iter().chain(collectives::RANKS.into_iter().flat_map(of))
+        [Self::Blocks, Self::Linked, Self::FirstCall].into_iter().chain(collectives::RANKS.into_iter().flat_map(of))
     }
 
     pub fn start(&self) -> Result<Started<'_>> {
@@ -46,7 +47,7 @@ impl Job {
         child.env("NCCL_DEBUG_FILE", "/dev/stderr").env("NCCL_GRAPH_MIXING_SUPPORT", "0").env_remove("NCCL_MAX_CTAS");
         VARIABLES.into_iter().for_each(|name| _ = child.env_remove(name));
         match self {
-            Self::Blocks => &mut child,
+            Self::Blocks | Self::Linked => &mut child,
             Self::FirstCall => child.env("CUDA_CACHE_DISABLE", "1"),
             Self::Collectives { setting, .. } => child.envs(setting.variables.clone()),
         };
@@ -56,7 +57,7 @@ impl Job {
 
     pub fn run_here(&self) -> Result<Results> {
         let ranks = match self {
-            Self::Blocks => blocks::RANKS,
+            Self::Blocks | Self::Linked => blocks::RANKS,
             Self::FirstCall => first_call::RANKS,
             Self::Collectives { ranks, .. } => *ranks,
         };
@@ -78,7 +79,8 @@ impl Job {
         println!();
         ensure!(stdin().lines().next().is_some(), "the job `{self}` was called off");
         match self {
-            Self::Blocks => blocks::measure(world, &mut results)?,
+            Self::Blocks => blocks::measure(world, &blocks::LAYOUTS, &mut results)?,
+            Self::Linked => blocks::measure(world, &blocks::LINKED_LAYOUTS, &mut results)?,
             Self::FirstCall => results.first_call_seconds = Some(first_call::seconds(world)?),
             Self::Collectives { setting, .. } => collectives::measure(world, setting, &mut results)?,
         }
@@ -104,6 +106,7 @@ impl fmt::Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Blocks => f.write_str("building blocks"),
+            Self::Linked => f.write_str("linked calls"),
             Self::FirstCall => f.write_str("first call"),
             Self::Collectives { ranks, setting } => write!(f, "{ranks} ranks, {setting}"),
         }

@@ -61,7 +61,18 @@ struct Cli {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Blocks,
+    Linked,
     Collectives,
+}
+
+impl Part {
+    fn of(job: &Job) -> Self {
+        match job {
+            Job::Blocks => Self::Blocks,
+            Job::Linked => Self::Linked,
+            Job::FirstCall | Job::Collectives { .. } => Self::Collectives,
+        }
+    }
 }
 
 fn main() -> Result<()> {
@@ -90,7 +101,7 @@ fn main() -> Result<()> {
 
 /// `file` is written after each job, so a failure loses none before it.
 fn measure(only: Option<Part>, file: &Path) -> Result<Results> {
-    let wanted = |job: &Job| only.is_none_or(|part| (part == Part::Blocks) == matches!(job, Job::Blocks));
+    let wanted = |job: &Job| only.is_none_or(|part| part == Part::of(job));
     let (jobs, mut results) = (Job::all().filter(wanted).collect::<Vec<_>>(), Results::default());
     for (batch, first) in jobs.chunks(BATCH).zip((1..).step_by(BATCH)) {
         let mut batch = batch.iter().map(Job::start).collect::<Result<Vec<_>>>()?;

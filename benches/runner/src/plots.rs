@@ -37,7 +37,7 @@ pub fn draw(results: &Results, folder: &Path) -> Result<()> {
         });
         fs::write(folder.join("collectives.svg"), picture?)?;
     }
-    if !results.blocks.is_empty() {
+    if results.has(Layout::Aligned) {
         let picture = plot::svg(&title("ReduceSumCopy on 16 blocks"), (1140, 620), |area| {
             let panels = [Layout::Aligned, Layout::Skewed]
                 .into_iter()
@@ -74,7 +74,7 @@ fn blocks(results: &Results, area: &Area<'_>, layout: Layout, element: Element) 
     let rates = results
         .blocks
         .iter()
-        .filter(|call| call.cell.layout != Layout::FullGrid)
+        .filter(|call| matches!(call.cell.layout, Layout::Aligned | Layout::Skewed))
         .map(|call| call.gigabytes_per_second());
     let caption =
         format!("{}, {}", element.name(), if layout == Layout::Skewed { "off by one element" } else { "aligned" });

@@ -34,6 +34,10 @@ pub enum Layout {
     FullGrid,
     /// The destinations are off by one element, on 16 blocks.
     Skewed,
+    /// Aligned buffers of 16 MiB, on 16 blocks.
+    Medium,
+    /// The same on 256 blocks.
+    MediumWideGrid,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,6 +46,8 @@ pub enum BlockKernel {
     Symfuse,
     SymfuseHalfUnroll,
     SymfuseBulk,
+    /// Called from C++, through `symfuse_device.ptx`.
+    SymfuseLinked,
     NcclHalfUnroll,
     NcclDefaultUnroll,
     NcclDoubleUnroll,
@@ -120,6 +126,10 @@ impl Results {
         self.enqueues.extend(other.enqueues);
         self.ceilings.extend(other.ceilings);
         self.first_call_seconds = self.first_call_seconds.or(other.first_call_seconds);
+    }
+
+    pub fn has(&self, layout: Layout) -> bool {
+        self.blocks.iter().any(|call| call.cell.layout == layout)
     }
 
     /// The best GB/s of any of `kernels`, or NaN if none was measured.

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use super::{geometric_mean, least, table, targets};
-use crate::blocks::{SHAPES, row};
+use crate::blocks::{LAYOUTS, SHAPES, row};
 use crate::pattern::Element;
 use crate::results::{BlockKernel, Cell, Layout, Results};
 
@@ -32,7 +32,7 @@ pub fn write(results: &Results, text: &mut String) -> fmt::Result {
             geometric_mean(ratios(Layout::Skewed, narrow, NCCL_BEST)),
         ),
     ];
-    let ours = results.blocks.iter().filter(|call| OURS.contains(&call.kernel));
+    let ours = results.blocks.iter().filter(|call| OURS.contains(&call.kernel) && LAYOUTS.contains(&call.cell.layout));
     targets(text, "Building blocks", &measures, ours.map(|call| call.micros))?;
 
     let halved = all.iter().flat_map(|&element| row(Layout::Aligned, element));
@@ -40,7 +40,7 @@ pub fn write(results: &Results, text: &mut String) -> fmt::Result {
         halved.map(|cell| results.rate(cell, &[BlockKernel::SymfuseHalfUnroll]) / results.rate(cell, NCCL_DEFAULT));
     writeln!(text, "With `unroll::<8>()` the first figure is {:.3}.", geometric_mean(halved))?;
 
-    let head: Vec<_> = ["Type".to_owned()].into_iter().chain(SHAPES.map(|(from, to)| format!("{from}>{to}"))).collect();
+    let head = line("Type".to_owned(), shapes());
     for (layout, title) in [
         (Layout::Aligned, "16 blocks"),
         (Layout::FullGrid, "Full grid"),
@@ -51,7 +51,6 @@ pub fn write(results: &Results, text: &mut String) -> fmt::Result {
             format!("{ours:.0} ({default:.0}, {best:.0})")
         };
         let bulk = |cell| Some(results.rate(cell, &[BlockKernel::SymfuseBulk])).filter(|rate| !rate.is_nan());
-        let line = |name: String, cells: [String; 6]| [name].into_iter().chain(cells).collect();
         let rows = Element::ALL.map(|element| line(element.name(), row(layout, element).map(rates)));
         let bulk =
             row(layout, Element::F32).map(|cell| bulk(cell).map(|rate| format!("{rate:.0}")).unwrap_or_default());
@@ -64,4 +63,12 @@ pub fn write(results: &Results, text: &mut String) -> fmt::Result {
         )?;
     }
     Ok(())
+}
+
+pub fn shapes() -> [String; 6] {
+    SHAPES.map(|(from, to)| format!("{from}>{to}"))
+}
+
+pub fn line(name: String, cells: [String; 6]) -> Vec<String> {
+    [name].into_iter().chain(cells).collect()
 }

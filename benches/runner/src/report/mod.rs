@@ -3,17 +3,21 @@
 mod all_reduce;
 mod blocks;
 mod collectives;
+mod linked;
 
 use std::fmt::{self, Write};
 
 pub use blocks::{NCCL_BEST, NCCL_DEFAULT};
 
-use crate::results::{Micros, Results};
+use crate::results::{Layout, Micros, Results};
 
 pub fn tables(results: &Results) -> Result<String, fmt::Error> {
     let mut text = format!("# {}, NCCL {}, all ranks on one GPU\n", results.card, results.nccl);
-    if !results.blocks.is_empty() {
+    if results.has(Layout::Aligned) {
         blocks::write(results, &mut text)?;
+    }
+    if results.has(Layout::Medium) {
+        linked::write(results, &mut text)?;
     }
     if !results.collectives.is_empty() {
         all_reduce::write(results, &mut text)?;
