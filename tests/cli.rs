@@ -196,25 +196,6 @@ fn bad_flags_are_named_and_nothing_is_written() {
 }
 
 #[test]
-fn ptx_writes_one_architecture_or_all() {
-    let folder = tempfile::tempdir().unwrap();
-    assert_eq!(
-        stdout_in(folder.path(), "ptx --arch sm_90 --out new/one"),
-        "new/one/symfuse.sm_90.ptx\nnew/one/symfuse_fused.sm_90.ptx\n"
-    );
-    stdout_in(folder.path(), "ptx --out all");
-    for arch in ["sm_80", "sm_90", "sm_100f"] {
-        let text = fs::read_to_string(folder.path().join(format!("all/symfuse.{arch}.ptx"))).unwrap();
-        assert!(text.contains(&format!(".target {arch}\n")) && text.contains(".entry symfuse_pull_sum_f32("));
-    }
-    let output = symfuse(folder.path(), "ptx --arch sm_70 --out old");
-    assert!(
-        String::from_utf8_lossy(&output.stderr).contains("sm_80, sm_90, sm_100f")
-            && !folder.path().join("old").exists()
-    );
-}
-
-#[test]
 fn info_says_why_nccl_cannot_be_used() {
     let folder = tempfile::tempdir().unwrap();
     let missing = stdout_in(folder.path(), "info --nccl ./libnccl.so.2");

@@ -167,7 +167,7 @@ impl<T: Plain> SymBuffer<T> {
     /// On the CPU back end.
     pub fn cuda_view(&self) -> Result<CudaView<'_, T>> {
         let stream = self.rank.gpu("a cudarc view")?.settled_stream()?;
-        let tracking = gpu::unless_capturing(&stream)?;
+        let tracking = gpu::Stream::Cudarc(&stream).for_tracking()?;
         let first_face = || {
             // SAFETY: the memory holds `len` elements, and `drop` leaks the slice rather than freeing it.
             let mut slice = unsafe { stream.upgrade_device_ptr(self.registration.address, self.len) };

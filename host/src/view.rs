@@ -158,7 +158,7 @@ impl<'a, T: Plain> SymViewMut<'a, T> {
         let parts = [view.slice(..middle)?, view.slice(middle..)?];
         // Two parts cannot share cudarc's record. The communicator's stream takes it over, and every call follows that.
         if let Some((face, gpu)) = cuda_slice.zip(view.rank.as_gpu())
-            && let Some(stream) = gpu::unless_capturing(&gpu.stream())?
+            && let Some(stream) = gpu::Stream::Cudarc(&gpu.stream()).for_tracking()?
             && let Some(mut slice) = face.take()
         {
             drop(slice.device_ptr_mut(stream));

@@ -34,7 +34,7 @@ fn entry(ptx: Ptx, name: &str) -> String {
     text.split(".visible .entry ").find(|entry| entry.starts_with(&format!("{name}("))).unwrap().to_owned()
 }
 
-fn tool(command: &mut Command) -> Outcome<String> {
+pub fn tool(command: &mut Command) -> Outcome<String> {
     match command.output() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             Err(Stop::Skipped("needs `make cuda-tools`".to_owned()))

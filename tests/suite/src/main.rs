@@ -12,11 +12,13 @@ mod checker;
 mod collectives;
 #[path = "../../cpp/launch.rs"]
 mod cpp;
+mod cpp_structs;
 mod differential;
 mod faults;
 mod harness;
 mod hooks;
 mod host;
+mod linkable;
 mod machine_code;
 mod mailbox;
 mod multimem;
@@ -50,10 +52,12 @@ fn main() -> ExitCode {
     barrier::register(&mut suite);
     blocks::register(&mut suite);
     collectives::register(&mut suite);
+    cpp_structs::register(&mut suite);
     differential::register(&mut suite);
     faults::register(&mut suite);
     hooks::register(&mut suite);
     host::register(&mut suite);
+    linkable::register(&mut suite);
     machine_code::register(&mut suite);
     mailbox::register(&mut suite);
     multimem::register(&mut suite);
