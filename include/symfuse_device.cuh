@@ -1,4 +1,5 @@
-// symfuse's building blocks for CUDA C++ kernels. Compile with -rdc=true, and link symfuse_device.ptx.
+// symfuse's building blocks for CUDA C++ kernels. Compile with -rdc=true, and link symfuse_device.ptx,
+// which needs CUDA 12.9 or later.
 //
 // Each template has the arguments of NCCL's function of the same name, with `symfuse` for `nccl`.
 // NCCL's overloads that take a lambda or an operator have no counterpart: linked code cannot inline them.
@@ -26,6 +27,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <cuda/std/type_traits>
+
+// A call by ncclCoopWarp or ncclCoopCta takes up to 128 registers, which limits a block to 512 threads.
+// By one of these, or by ncclCoopThread, it takes up to 64 and has half as many loads in flight.
+struct symfuseLeanWarp : ncclCoopWarp {};
+struct symfuseLeanCta : ncclCoopCta {};
 
 // The functions are symfuse_FUNCTION_TYPE_SCOPE, such as symfuse_lsa_reduce_sum_copy_bf16_block.
 
@@ -64,7 +70,9 @@
 #define SYMFUSE_DECLARE(function, parameters, type)                                                                \
   extern "C" __device__ void symfuse_##function##_##type##_thread parameters;                                      \
   extern "C" __device__ void symfuse_##function##_##type##_warp parameters;                                        \
-  extern "C" __device__ void symfuse_##function##_##type##_block parameters;
+  extern "C" __device__ void symfuse_##function##_##type##_block parameters;                                       \
+  extern "C" __device__ void symfuse_##function##_##type##_lean_warp parameters;                                   \
+  extern "C" __device__ void symfuse_##function##_##type##_lean_block parameters;
 
 SYMFUSE_ALL_TYPES(SYMFUSE_ORDINARY_FUNCTIONS, SYMFUSE_DECLARE)
 SYMFUSE_ALL_TYPES(SYMFUSE_MULTICAST_FUNCTIONS, SYMFUSE_DECLARE)
@@ -82,7 +90,11 @@ template <typename> constexpr bool never = false;
     if constexpr (cuda::std::is_same_v<Coop, ncclCoopThread>) symfuse_##function##_##type##_thread(args...);       \
     else if constexpr (cuda::std::is_same_v<Coop, ncclCoopWarp>) symfuse_##function##_##type##_warp(args...);      \
     else if constexpr (cuda::std::is_same_v<Coop, ncclCoopCta>) symfuse_##function##_##type##_block(args...);      \
-    else static_assert(never<Coop>, "symfuse: the group must be ncclCoopThread, ncclCoopWarp or ncclCoopCta");     \
+    else if constexpr (cuda::std::is_same_v<Coop, symfuseLeanWarp>)                                                \
+      symfuse_##function##_##type##_lean_warp(args...);                                                            \
+    else if constexpr (cuda::std::is_same_v<Coop, symfuseLeanCta>)                                                 \
+      symfuse_##function##_##type##_lean_block(args...);                                                           \
+    else static_assert(never<Coop>, "symfuse: use ncclCoopThread, ncclCoopWarp, ncclCoopCta or a lean group");     \
   }
 
 // A program for several architectures may hold a kernel that only the newer ones launch.

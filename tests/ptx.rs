@@ -75,7 +75,7 @@ fn defined(ptx: &str) -> Signatures {
 #[test]
 fn the_device_functions_are_exactly_the_headers() {
     let (folder, _) = ptx(&["--out", "."]);
-    for (arch, count) in ARCHS.into_iter().zip([252, 408, 426]) {
+    for (arch, count) in ARCHS.into_iter().zip([420, 680, 710]) {
         let (mut expected, text) = (declared(&folder), read(&folder, &format!("symfuse_device.{arch}.ptx")));
         expected.retain(|name, _| match arch {
             "sm_80" => !name.contains("multimem"),

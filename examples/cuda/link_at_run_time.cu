@@ -5,7 +5,7 @@
 
 #include "ranks.cuh"
 
-std::vector<char> link(const char* kernel, const char* symfuse) {
+std::vector<char> linkPtx(const char* kernel, const char* symfuse) {
   cudaDeviceProp gpu;
   CHECK(cudaGetDeviceProperties(&gpu, 0));
   std::string arch = "-arch=sm_" + std::to_string(10 * gpu.major + gpu.minor);
@@ -27,7 +27,7 @@ int main(int argc, char** argv) {
   if (argc != 4) fail("usage: link_at_run_time RANKS all_reduce_kernel.ptx symfuse_device.ptx");
   size_t blocks = 8, share = 10'001;
   Ranks ranks(argc, argv);
-  std::vector<char> cubin = link(argv[2], argv[3]);
+  std::vector<char> cubin = linkPtx(argv[2], argv[3]);
   std::vector<CUfunction> kernels(ranks.size());
   std::vector<ncclDevComm> comms(ranks.size());
   std::vector<Symmetric<float>> data(ranks.size());

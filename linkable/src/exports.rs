@@ -9,6 +9,8 @@ macro_rules! export {
         export!($name, $label, $parameters, "thread" Thread);
         export!($name, $label, $parameters, "warp" Warp);
         export!($name, $label, $parameters, "block" Block);
+        export!($name, $label, $parameters, "lean_warp" LeanWarp);
+        export!($name, $label, $parameters, "lean_block" LeanBlock);
     };
     ($name:ident, $label:literal, ($($parameter:ident: $type:ty),*), $suffix:literal $scope:ident) => {
         const _: () = {

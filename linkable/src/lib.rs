@@ -7,6 +7,7 @@
 //! Their contract is [that of the building blocks](symfuse_kernels#the-contract-of-the-building-blocks).
 
 #![no_std]
+#![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch))]
 #![doc(hidden)]
 #![allow(missing_docs, clippy::missing_safety_doc)]
 

@@ -1,5 +1,5 @@
 //! The loops: for each type and each pairing of ordinary and multicast memory, one for a thread and
-//! one for any number of warps.
+//! two for any number of warps.
 
 use symfuse_kernels::*;
 
@@ -13,6 +13,9 @@ pub enum Scope {
     Thread,
     Warp,
     Block,
+    /// These two have half the unroll, and half the registers.
+    LeanWarp,
+    LeanBlock,
 }
 
 /// Sources and destinations.
@@ -31,8 +34,21 @@ pub trait Route: Sized {
                 Scope::Thread => by_a_thread(self, count),
                 Scope::Warp => by_warps(self, count, Warp::this().index(), 1),
                 Scope::Block => by_warps(self, count, 0, LARGEST_BLOCK),
+                Scope::LeanWarp => by_lean_warps(self, count, Warp::this().index(), 1),
+                Scope::LeanBlock => by_lean_warps(self, count, 0, LARGEST_BLOCK),
             }
         }
+    }
+}
+
+/// Leaves a comment in the PTX, which the builder turns into the function's limit. Without one the
+/// assembler takes some 200 registers, and a block of 512 threads cannot have more than 128.
+#[inline(always)]
+fn limit_registers<const MOST: u32>() {
+    // SAFETY: a comment.
+    #[cfg(target_arch = "nvptx64")]
+    unsafe {
+        core::arch::asm!("// symfuse max_registers {}", const MOST, options(nomem, nostack))
     }
 }
 
@@ -40,14 +56,23 @@ pub trait Route: Sized {
 
 #[inline(never)]
 unsafe extern "C" fn by_a_thread(route: impl Route, count: u64) {
+    limit_registers::<64>();
     // SAFETY: the crate's contract.
     unsafe { route.sum(Thread::this().unroll::<8>(), count) }
 }
 
 #[inline(never)]
 unsafe extern "C" fn by_warps(route: impl Route, count: u64, first_warp: u32, warps: u32) {
+    limit_registers::<128>();
     // SAFETY: the crate's contract. The blocks never synchronise, so the span's barrier is not used.
     unsafe { route.sum(WarpSpan::new(first_warp, warps, 0), count) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn by_lean_warps(route: impl Route, count: u64, first_warp: u32, warps: u32) {
+    limit_registers::<64>();
+    // SAFETY: as in `by_warps`.
+    unsafe { route.sum(WarpSpan::new(first_warp, warps, 0).unroll::<8>(), count) }
 }
 
 macro_rules! routes {

@@ -9,18 +9,18 @@
 constexpr size_t count = 1004, srcStart = 3, srcStride = 1021, dstStart = 4100, dstStride = 1033, total = 8192;
 constexpr int sources = 3, destinations = 2;
 
-enum Side { own, strided, all, everySecond };
+enum Side { own, strided, team, everySecond };
 struct Overload { Side src, dst; };
 
 // In the order of the two functions below.
 const std::vector<Overload> ordinary = {
-    {everySecond, own}, {all, own}, {everySecond, own}, {all, own}, {strided, own},
-    {own, everySecond}, {own, all}, {own, everySecond}, {own, all}, {own, strided},
-    {all, everySecond}, {everySecond, everySecond}, {all, all}, {everySecond, everySecond}, {all, all},
+    {everySecond, own}, {team, own}, {everySecond, own}, {team, own}, {strided, own},
+    {own, everySecond}, {own, team}, {own, everySecond}, {own, team}, {own, strided},
+    {team, everySecond}, {everySecond, everySecond}, {team, team}, {everySecond, everySecond}, {team, team},
     {strided, strided}};
 const std::vector<Overload> multimem = {
-    {own, all}, {own, all}, {own, all}, {everySecond, all}, {everySecond, all},
-    {all, own}, {all, own}, {all, own}, {all, all}, {all, all}, {all, all}, {all, everySecond}, {all, everySecond}};
+    {own, team}, {own, team}, {own, team}, {everySecond, team}, {everySecond, team},
+    {team, own}, {team, own}, {team, own}, {team, team}, {team, team}, {team, team}, {team, everySecond}, {team, everySecond}};
 constexpr size_t multimemStores = 5;
 
 // fp8 is left out, which only some GPUs add.
@@ -84,7 +84,7 @@ __device__ void callMultimem(int overload, const ncclDevComm& comm, ncclSymPtr<T
 template <typename T, typename Coop>
 __global__ void call(bool throughSwitch, int overload, ncclDevComm comm, ncclWindow_t window) {
   if (cuda::std::is_same_v<Coop, ncclCoopThread> && threadIdx.x != 37) return;
-  if (cuda::std::is_same_v<Coop, ncclCoopWarp> && threadIdx.x / 32 != 1) return;
+  if (cuda::std::is_base_of_v<ncclCoopWarp, Coop> && threadIdx.x / 32 != 1) return;
   ncclSymPtr<T> start(window, 0);
   if (throughSwitch) callMultimem<T, Coop>(overload, comm, start + srcStart, start + dstStart);
   else callOrdinary<T, Coop>(overload, comm, start + srcStart, start + dstStart);
@@ -96,7 +96,7 @@ std::vector<Place> places(Side side, const Rank& caller, size_t start, int buffe
   std::vector<Place> found;
   for (int index = 0; side == strided && index < buffers; index++) found.push_back({caller.index, start + index * stride});
   for (int rank = 0; rank < caller.size; rank++) {
-    bool isMember = side == all || (side == own && rank == caller.index);
+    bool isMember = side == team || (side == own && rank == caller.index);
     if (isMember || (side == everySecond && rank % 2 == caller.index % 2)) found.push_back({rank, start});
   }
   return found;
@@ -109,12 +109,15 @@ template <typename T> int test(const std::string& type, Ranks& ranks, const std:
   size_t tested = throughSwitch && !switchAdds<T> ? multimemStores : overloads.size();
 
   int calls = 0;
-  for (auto kernel : {call<T, ncclCoopThread>, call<T, ncclCoopWarp>, call<T, ncclCoopCta>}) {
+  for (auto kernel : {call<T, ncclCoopThread>, call<T, ncclCoopWarp>, call<T, ncclCoopCta>, call<T, symfuseLeanWarp>,
+                      call<T, symfuseLeanCta>}) {
     for (size_t overload = 0; overload < tested; overload++, calls++) {
       const Rank& caller = ranks[(calls + calls / tested) % ranks.size()];
       for (Rank& rank : ranks) data[rank.index].fill([&](size_t index) { return input(rank.index, index); });
       CHECK(cudaSetDevice(caller.device));
-      kernel<<<1, 100, 0, caller.stream>>>(throughSwitch, overload, comms[caller.index], data[caller.index].window);
+      int threads = calls / tested < 3 ? 100 : 1024;
+      kernel<<<1, threads, 0, caller.stream>>>(throughSwitch, overload, comms[caller.index], data[caller.index].window);
+      CHECK(cudaGetLastError());
       CHECK(cudaStreamSynchronize(caller.stream));
 
       auto from = places(overloads[overload].src, caller, srcStart, sources, srcStride);

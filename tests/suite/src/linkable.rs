@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 const RANKS: u32 = 3;
+const SCOPES: u64 = 5;
 const COUNT: usize = 1002;
 /// In bytes. The arena starts with what an `ncclWindow_t` points to.
 const FROM: usize = 70;
@@ -52,20 +53,22 @@ const CALLS: [[Side; 2]; 11] = {
 
 kernel! {
     unsafe fn call_one(comm: DevComm, call: Listed) {
-        let scope = match call.variant % 3 {
+        let scope = match call.variant % SCOPES {
             0 if symfuse::kernels::Block::this().thread_rank() == 37 => Scope::Thread,
             1 if Warp::this().index() == 1 => Scope::Warp,
             2 => Scope::Block,
+            3 if Warp::this().index() == 2 => Scope::LeanWarp,
+            4 => Scope::LeanBlock,
             _ => return,
         };
         let (team, window, count) = (comm.lsa_team(), call.arena.at_byte::<u8>(0).local() as u64, call.count);
         let (from, to, stride) = (FROM as u64, TO as u64, (STRIDE / size_of::<bf16>()) as u64);
         let [src, dst] = [from, to].map(|offset| call.arena.at_byte::<bf16>(offset).local());
         let [all_src, all_dst] =
-            [from, to].map(|offset| call.arena.at_byte::<bf16>(offset).multimem(&comm).address() as *mut bf16);
+            [from, to].map(|offset| call.arena.at_byte::<bf16>(offset).multimem(comm.multimem().unwrap()).address() as *mut bf16);
         // SAFETY: all places are apart and inside the arena, and only this rank launches.
         unsafe {
-            match call.variant / 3 {
+            match call.variant / SCOPES {
                 0 => functions::lsa_reduce_sum(scope, window, from, team, dst, count),
                 1 => functions::lsa_copy(scope, src, window, to, team, count),
                 2 => functions::lsa_reduce_sum_copy::<bf16>(scope, window, from, team, window, to, team, count),
@@ -93,10 +96,10 @@ fn places(side: Side, caller: u32, start: usize) -> Vec<Place> {
 
 fn each_function_moves_what_it_names(target: Target) -> Outcome {
     let (mut arena, rng) = (multimem::arena(target, RANKS as usize, call_one)?, &mut Rng::with_seed(70));
-    (0..3 * CALLS.len()).try_for_each(|variant| {
-        let ([from, to], caller) = (CALLS[variant / 3], rng.u32(..RANKS));
+    (0..SCOPES * CALLS.len() as u64).try_for_each(|variant| {
+        let ([from, to], caller) = (CALLS[(variant / SCOPES) as usize], rng.u32(..RANKS));
         let case = Case::new(places(from, caller, FROM), places(to, caller, TO), COUNT);
-        let case = Case { caller, variant: variant as u64, grid: Grid::new(1, 100), ..case };
+        let case = Case { caller, variant, grid: Grid::new(1, 100), ..case };
         let mut memory = arena.fill(&case, rng, bf16::random_exact);
         let abi::Window { flat_base, stride_4g, multicast_offset_4k, lsa_rank, .. } =
             bytemuck::must_cast(arena.ranks[caller as usize].arena.sym_ptr().window());
