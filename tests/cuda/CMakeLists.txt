@@ -4,7 +4,7 @@ cmake_minimum_required(VERSION 3.27)
 set(CMAKE_CUDA_ARCHITECTURES 90 CACHE STRING "The GPUs to compile for")
 project(symfuse_tests LANGUAGES CXX CUDA)
 enable_testing()
-add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings> -Wall -Wextra)
+add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings> -Wall -Wextra -Wno-missing-field-initializers)
 
 add_subdirectory(../../examples/cuda examples)
 find_package(symfuse REQUIRED)
