@@ -1,6 +1,8 @@
 # Each target does its own set-up, without root. What it downloads goes to .tools.
 
 NCCL_VERSION := 2.32.7
+# One of each supported series.
+NCCL_SERIES := 2.28.9 2.29.7 2.30.7 2.31.2 $(NCCL_VERSION)
 NCCL_WHEEL = nvidia-nccl-cu$(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo 12 || echo 13)
 # Nothing newer than the oldest driver that runs the bundle. The disassemblers only read.
 CUDA_WHEELS := nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
@@ -9,7 +11,7 @@ CUDA_WHEELS := nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==1
 REFERENCE_ARCHS ?= 90
 # A whole toolkit with CMake, for the programs that use an installed symfuse.
 TOOLKIT_PACKAGES := cuda-version=13.0 cuda-nvcc-impl cuda-nvcc-tools cuda-cudart-dev cuda-cudart-static \
-	cuda-driver-dev libnvjitlink-dev cmake
+	cuda-driver-dev libnvjitlink-dev=13.0 cmake
 CUDA_TOOLKIT ?= .tools/toolkit
 PYTHON_LINTERS := ruff==0.14.0 mypy==1.18.2
 
@@ -29,7 +31,7 @@ export SYMFUSE_NCCL := $(CURDIR)/$(NCCL)/lib/libnccl.so.2
 GPU_SET_UP := $(NCCL)/lib/libnccl.so.2
 endif
 
-.PHONY: run test test-install test-packages lint install gpu-bundle release rust-src cuda-tools
+.PHONY: run test test-layouts test-install test-packages lint install gpu-bundle release rust-src cuda-tools
 
 run: rust-src $(GPU_SET_UP)
 	cargo run --release --locked -- bench all-reduce --ranks 4 -b 8 -e 2M -f 8
@@ -37,6 +39,9 @@ run: rust-src $(GPU_SET_UP)
 test: rust-src $(GPU_SET_UP)
 	cargo test --workspace --locked
 	cargo test --locked -p symfuse-kernels --features experimental --test experimental
+
+test-layouts: rust-src cuda-tools $(addprefix .tools/headers/,$(NCCL_SERIES))
+	NCCL_HEADERS=$(CURDIR)/.tools/headers cargo test --workspace --locked --lib -- --ignored every_supported_series
 
 test-install: rust-src $(CUDA_TOOLKIT)/bin/nvcc $(NCCL)/lib/libnccl.so.2
 	scripts/test-install $(CUDA_TOOLKIT) $(NCCL) $(TARGET)/test-install
@@ -74,6 +79,10 @@ $(CUDA_BIN)/ptxas:
 
 $(NCCL)/lib/libnccl.so.2:
 	$(PIP_INSTALL) .tools/nccl $(NCCL_WHEEL)==$(NCCL_VERSION)
+
+.tools/headers/%:
+	$(PIP_INSTALL) .tools/wheel nvidia-nccl-cu13==$*
+	mkdir -p $(@D) && mv .tools/wheel/nvidia/nccl/include $@ && rm -r .tools/wheel
 
 .tools/toolkit/bin/nvcc:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/toolkit --channel conda-forge $(TOOLKIT_PACKAGES)

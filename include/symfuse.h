@@ -2,8 +2,11 @@
  *
  * Arguments are in NCCL's order, and types, operators and statuses have NCCL's values.
  *
- * - All ranks make the same calls in the same order, with the same counts, types, operators and roots.
- * - Calls only enqueue, and leave the current device as it is. They can be captured in a graph.
+ * - All ranks make the same calls in the same order, with the same counts, types, operators and roots. Ranks of
+ *   a node that do not, fail with symfuseInvalidUsage.
+ * - Calls enqueue, and leave the current device as it is. They can be captured in a graph.
+ * - Give each rank a thread. A call may wait for its peers' calls if it is the first of its kind and type, is
+ *   staged in hundreds of pieces, or crosses nodes.
  * - One rank's calls run one after another, whatever their streams. Ordering a graph with them is up to you.
  * - A refused call launches nothing. A kernel's failure is returned by the calls after it.
  * - Buffers are memory of the rank's GPU, aligned for their type. With a count of 0 they may be null.
@@ -40,7 +43,7 @@ enum {
   symfuseSystemError = 2, /* The driver or NCCL is missing, or a call to NCCL failed. */
   symfuseInternalError = 3,
   symfuseInvalidArgument = 4,
-  symfuseInvalidUsage = 5, /* The communicator cannot do it, or the ranks disagree. */
+  symfuseInvalidUsage = 5, /* The communicator cannot do it or was aborted, or the ranks disagree. */
   symfuseRemoteError = 6,  /* Another rank failed, and its error has the cause. */
   symfuseTimeout = 8
 };
@@ -88,8 +91,9 @@ const char* symfuseGetErrorString(symfuseResult_t result);
 const char* symfuseGetLastError(void);
 
 /* Wraps `nccl`, which comes from the libnccl.so.2 that this process has loaded, and must outlive the result.
- * Every rank calls it, from its own thread or process and with no kernel waiting for a peer. It takes
- * less than 64 MiB of GPU memory. `config` may be null. After symfuseTimeout, `nccl` can only be aborted. */
+ * Every rank calls it, from its own thread or process and with no kernel waiting for a peer. By default
+ * it takes less than 64 MiB of GPU memory, besides what NCCL then allocates. `config` may be null.
+ * After symfuseTimeout a thread may still be in a call on `nccl`: abort a non-blocking one, and leak any other. */
 symfuseResult_t symfuseCommCreate(symfuseComm_t* comm, ncclComm_t nccl, const symfuseConfig_t* config);
 
 /* The same from one thread, for all `ranks` ranks of a communicator in order, as ncclCommInitAll gives them.
@@ -97,18 +101,23 @@ symfuseResult_t symfuseCommCreate(symfuseComm_t* comm, ncclComm_t nccl, const sy
 symfuseResult_t symfuseCommCreateAll(symfuseComm_t* comms, const ncclComm_t* nccl, int ranks,
                                      const symfuseConfig_t* config);
 
-/* Waits for the GPU and frees the rank, whatever it returns. The NCCL communicator and its windows stay yours.
- * Null does nothing. */
+/* Waits for the GPU and ends the rank, whatever it returns. Null does nothing. Destroy your graphs first, and all
+ * ranks of this process before any of their NCCL communicators, which stay yours with their windows.
+ * If kernels of NCCL's are stuck, it returns at the timeout and leaks the rank's memory. */
 symfuseResult_t symfuseCommDestroy(symfuseComm_t comm);
 
 /* Whether a kernel has failed, as it does when a peer does not come in time. It waits for nothing, so call it
  * after synchronising, before you trust the results. A failed rank stays failed. */
 symfuseResult_t symfuseCommGetAsyncError(symfuseComm_t comm);
 
+/* Makes the rank fail, from any thread: its kernels stop waiting within milliseconds. It waits for nothing, and
+ * unlike ncclCommAbort it frees nothing, so symfuseCommDestroy follows. */
+symfuseResult_t symfuseCommAbort(symfuseComm_t comm);
+
 /* Tells of a window that ncclCommWindowRegister(nccl, memory, bytes, ...) has returned. Buffers inside it then
  * move with no copy, and others are staged. Where one rank passes a part of a window, all pass the same part,
  * except for a buffer that only the root uses, the smaller buffer of an all-gather or a reduce-scatter, and
- * those of a gather or a scatter. It waits for no other rank. */
+ * those of a gather or a scatter. All ranks add their windows in the same order, and none waits. */
 symfuseResult_t symfuseCommAddWindow(symfuseComm_t comm, void* memory, size_t bytes, ncclWindow_t window);
 
 /* Forgets a window. Call it before ncclCommWindowDeregister. */

@@ -1,5 +1,5 @@
-// symfuse's building blocks for CUDA C++ kernels. Compile with -rdc=true, and link symfuse_device.ptx,
-// which needs CUDA 12.9 or later.
+// symfuse's building blocks for CUDA C++ kernels. Compile with -rdc=true, and link symfuse_device.ptx.
+// With CUDA 12, link symfuse_device_cuda12.ptx instead, and assemble it with -maxrregcount=128.
 //
 // Each template has the arguments of NCCL's function of the same name, with `symfuse` for `nccl`.
 // NCCL's overloads that take a lambda or an operator have no counterpart: linked code cannot inline them.
@@ -67,12 +67,20 @@ struct symfuseLeanCta : ncclCoopCta {};
   SYMFUSE_WIDE_TYPES(FUNCTIONS, F) SYMFUSE_FP8_TYPES(FUNCTIONS, F)                                                 \
   FUNCTIONS(F, int8_t, i8) FUNCTIONS(F, uint8_t, u8) FUNCTIONS(F, int16_t, i16) FUNCTIONS(F, uint16_t, u16)
 
+// The functions keep few of the caller's registers, so that they need not save them on every call.
+// The linker refuses a declaration that disagrees with the PTX on this.
+#if __CUDACC_VER_MAJOR__ >= 13
+#define SYMFUSE_EXTERN _Pragma("nv_abi preserve_n_data(4) preserve_n_control(2)") extern "C" __device__ void
+#else
+#define SYMFUSE_EXTERN extern "C" __device__ void
+#endif
+
 #define SYMFUSE_DECLARE(function, parameters, type)                                                                \
-  extern "C" __device__ void symfuse_##function##_##type##_thread parameters;                                      \
-  extern "C" __device__ void symfuse_##function##_##type##_warp parameters;                                        \
-  extern "C" __device__ void symfuse_##function##_##type##_block parameters;                                       \
-  extern "C" __device__ void symfuse_##function##_##type##_lean_warp parameters;                                   \
-  extern "C" __device__ void symfuse_##function##_##type##_lean_block parameters;
+  SYMFUSE_EXTERN symfuse_##function##_##type##_thread parameters;                                                  \
+  SYMFUSE_EXTERN symfuse_##function##_##type##_warp parameters;                                                    \
+  SYMFUSE_EXTERN symfuse_##function##_##type##_block parameters;                                                   \
+  SYMFUSE_EXTERN symfuse_##function##_##type##_lean_warp parameters;                                               \
+  SYMFUSE_EXTERN symfuse_##function##_##type##_lean_block parameters;
 
 SYMFUSE_ALL_TYPES(SYMFUSE_ORDINARY_FUNCTIONS, SYMFUSE_DECLARE)
 SYMFUSE_ALL_TYPES(SYMFUSE_MULTICAST_FUNCTIONS, SYMFUSE_DECLARE)
@@ -307,6 +315,7 @@ SYMFUSE_BLOCK symfuseMultimemReduceSumLsaCopy(Coop coop, ncclSymPtr<T> src, nccl
 #undef SYMFUSE_WIDE_TYPES
 #undef SYMFUSE_FP8_TYPES
 #undef SYMFUSE_ALL_TYPES
+#undef SYMFUSE_EXTERN
 #undef SYMFUSE_DECLARE
 #undef SYMFUSE_PICK
 #undef SYMFUSE_TRAP

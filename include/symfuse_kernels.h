@@ -42,11 +42,13 @@ struct symfuseSymPtr {
   uint64_t offset;  // In bytes.
 };
 
-// A rank's first fault, in host memory. Once there is one, the rank's kernels end at once with no result.
+// A rank's first fault, in host memory. Once there is one, the rank's kernels end with no result. To abort
+// them, store any kind but zero from the host.
 struct symfuseFaultRecord {
   uint32_t kind;  // Zero until then. Later versions may add kinds.
   uint32_t block;
   uint64_t details[2];
+  uint64_t reserved[8];
 };
 
 enum : uint32_t {
@@ -75,6 +77,7 @@ struct symfuseDevComm {
   uint32_t mailboxThreads;
   uint32_t smallGrid;  // Behind a grid of up to this many blocks, the next kernel may start at once.
   uint32_t boardSlots;
+  uint64_t reserved[8];
 };
 
 enum : uint32_t {

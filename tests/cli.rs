@@ -165,6 +165,13 @@ fn json_has_nccl_tests_shape_and_never_overwrites() {
 }
 
 #[test]
+fn sizes_are_read_as_people_type_them() {
+    for (typed, bytes) in [("1k", "1024"), ("1K", "1024"), ("0.5M", "524288"), ("4MiB", "4194304"), ("2kB", "2048")] {
+        assert_eq!(column(&bench(&format!("-c 0 -b {typed} -e {typed}")), 0), [bytes]);
+    }
+}
+
+#[test]
 fn bad_flags_are_named_and_nothing_is_written() {
     let folder = tempfile::tempdir().unwrap();
     for (flags, words) in [
@@ -178,7 +185,16 @@ fn bad_flags_are_named_and_nothing_is_written() {
         ("-r 1", "-r is 1 and there are 1 ranks"),
         ("-g 4 --ranks 2", "lower -g"),
         ("--block-threads 2000", "--block-threads"),
-        ("-e 100000G", "buffers for -e"),
+        ("-e 100000G", "lower -e"),
+        ("-u 4000000000 --ranks 128", "lower -e, -u or --ranks"),
+        ("--ranks 129", "--ranks"),
+        ("-V 100000", "--device_cta_count"),
+        ("-V 4000 --ranks 16", "of --algo, -V and --block-threads"),
+        ("-o none", "invalid value 'none'"),
+        ("--ranks 4 --ranks-per-node 3", "--ranks-per-node is 3"),
+        ("--ranks 4 --ranks-per-node 2 --algo one-shot", "--algo one-shot works within one node"),
+        ("--algo multimem -o max", "--algo multimem does only"),
+        ("--plot new.svg/", "is a folder"),
         ("--plot out.png", "end the name out.png in .svg"),
         ("--plot missing/out.svg", "--plot: there is no folder missing"),
         ("--plot out.json", "name the same file"),
@@ -225,7 +241,13 @@ fn the_fused_norm_is_timed_and_checked() {
     assert_eq!([0, 1, 3].map(|index| column(&table, index)), [["1", "5"], ["300", "300"], ["0", "0"]]);
     assert!(table.contains("Over unfused: geometric mean"));
     assert!(fs::read_to_string(folder.path().join("out.json")).unwrap().contains(r#""tokens": 5"#));
-    for (flags, words) in [("--hidden 32769", "--hidden"), ("--tokens 0", "--tokens"), ("--vs nccl", "needs a GPU")] {
+    for (flags, words) in [
+        ("--tokens 4000000000", "lower --tokens"),
+        ("--algo multimem", "--algo"),
+        ("--hidden 32769", "--hidden"),
+        ("--tokens 0", "--tokens"),
+        ("--vs nccl", "needs a GPU"),
+    ] {
         let output = symfuse(folder.path(), &format!("bench all-reduce-rmsnorm --backend cpu {flags}"));
         assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{flags}");
     }

@@ -26,11 +26,17 @@ fn one_architecture_gets_a_file_under_a_plain_name() {
         "symfuse_fused.sm_90.ptx",
         "symfuse_device.sm_90.ptx",
         "symfuse_device.ptx",
+        "symfuse_device_cuda12.sm_90.ptx",
+        "symfuse_device_cuda12.ptx",
         "symfuse_device.cuh",
         "symfuse_kernels.h",
     ];
     assert_eq!(String::from_utf8_lossy(&output.stdout), files.map(|file| format!("new/one/{file}\n")).concat());
     assert!(read(&folder, "new/one/symfuse_device.ptx").contains(".target sm_90\n"));
+    let older = read(&folder, "new/one/symfuse_device_cuda12.ptx");
+    assert!(
+        older.starts_with(".version 8.2\n.target sm_90\n") && !older.contains("abi_pres") && !older.contains("maxnreg")
+    );
 }
 
 #[test]

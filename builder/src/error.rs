@@ -12,8 +12,6 @@ pub enum Error {
     NoCrate(PathBuf),
     /// The device compiler failed, and printed this.
     Compile(String),
-    /// The launch bound is not a possible block size.
-    MaxThreads(u32),
     /// The list of architectures is empty.
     NoArch,
     /// `OUT_DIR` is not set.
@@ -39,7 +37,6 @@ impl fmt::Display for Error {
             ),
             Self::NoCrate(dir) => write!(f, "{} holds no Cargo.toml; name the device crate's folder", dir.display()),
             Self::Compile(output) => write!(f, "the device crate does not compile for the GPU:\n\n{output}"),
-            Self::MaxThreads(threads) => write!(f, "max_threads is {threads}; a block has from 1 to 1024 threads"),
             Self::NoArch => f.write_str("no architecture was chosen; pass at least one to `archs`"),
             Self::NotInBuildScript => f.write_str("OUT_DIR is not set; call `build` from build.rs, or use `compile`"),
             Self::Io(path, error) => write!(f, "{}: {error}", path.display()),

@@ -33,7 +33,6 @@ pub struct PtxBuilder {
     crate_dir: PathBuf,
     archs: Vec<Arch>,
     features: Vec<String>,
-    max_threads: Option<u32>,
     shipped: Option<Shipped>,
 }
 
@@ -52,13 +51,7 @@ pub struct Compiled {
 impl PtxBuilder {
     /// Starts from the folder that holds the device crate's `Cargo.toml`.
     pub fn new(crate_dir: impl Into<PathBuf>) -> Self {
-        Self {
-            crate_dir: crate_dir.into(),
-            archs: vec![Arch::Sm90],
-            features: Vec::new(),
-            max_threads: None,
-            shipped: None,
-        }
+        Self { crate_dir: crate_dir.into(), archs: vec![Arch::Sm90], features: Vec::new(), shipped: None }
     }
 
     /// One of symfuse's own device crates, wherever Cargo has put it. Features are those of `symfuse-kernels`.
@@ -77,12 +70,6 @@ impl PtxBuilder {
     /// Turns on a Cargo feature of the device crate, or of a dependency as in `symfuse-kernels/checks`.
     pub fn feature(mut self, feature: impl Into<String>) -> Self {
         self.features.push(feature.into());
-        self
-    }
-
-    /// The launch bound of every kernel that has no `#[max_threads]` of its own.
-    pub fn max_threads(mut self, threads: u32) -> Self {
-        self.max_threads = Some(threads);
         self
     }
 
@@ -122,11 +109,8 @@ impl PtxBuilder {
     ///
     /// If `rust-src` is not installed, the folder holds no crate, or the crate does not compile.
     pub fn compile(&self, arch: Arch, work_dir: &Path) -> Result<Compiled, Error> {
-        if let Some(threads) = self.max_threads.filter(|threads| !(1..=1024).contains(threads)) {
-            return Err(Error::MaxThreads(threads));
-        }
         let compiled = cargo::compile(self, arch, work_dir)?;
-        Ok(Compiled { ptx: ptx::finish(&compiled.ptx, arch, self.max_threads), ..compiled })
+        Ok(Compiled { ptx: ptx::finish(&compiled.ptx, arch), ..compiled })
     }
 }
 

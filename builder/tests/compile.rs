@@ -43,6 +43,7 @@ impl DeviceCrate {
             "#![allow(unused)]
 use symfuse_kernels::*;
 kernel! {{
+    #[max_threads(256)]
     pub unsafe fn work(comm: DevComm, window: Window, mm: MultimemHandle, n: u32) {{
         let (block, data) = (Block::this(), window.at_byte::<f32>(0));
         unsafe {{ {body} }}
@@ -70,7 +71,7 @@ fn assert_rejected(arch: Arch, body: &str, words: &[&str]) {
 #[test]
 fn a_crate_compiles_with_its_architecture_and_launch_bound() {
     let device = DeviceCrate::new("lsa_reduce_sum(block, data.over(&comm), data.local(), n)");
-    let ptx = device.builder().max_threads(256).compile(Arch::Sm100f, &work_dir()).unwrap().ptx;
+    let ptx = device.builder().compile(Arch::Sm100f, &work_dir()).unwrap().ptx;
     for part in [".target sm_100f\n", ".visible .entry work(", ".maxntid 256, 1, 1", "ld.global.v4.b32"] {
         assert!(ptx.contains(part), "no {part}");
     }
@@ -112,7 +113,6 @@ fn the_compilers_errors_come_through_as_they_are() {
 fn bad_settings_are_named() {
     let message = |builder: PtxBuilder| builder.compile(Arch::Sm90, &work_dir()).unwrap_err().to_string();
     assert!(message(PtxBuilder::new("/no/such/folder")).contains("/no/such/folder holds no Cargo.toml"));
-    assert!(message(PtxBuilder::new(".").max_threads(2048)).contains("2048"));
 }
 
 #[test]

@@ -82,6 +82,12 @@ pub unsafe extern "C" fn symfuseCommGetAsyncError(comm: Comm) -> Status {
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn symfuseCommAbort(comm: Comm) -> Status {
+    // SAFETY: the header's contract.
+    report("symfuseCommAbort", || unsafe { rank(comm) }.map(Foreign::abort))
+}
+
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn symfuseCommAddWindow(
     comm: Comm,
     memory: *mut c_void,

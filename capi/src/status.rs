@@ -40,7 +40,7 @@ pub fn report(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
 
 fn status_of(error: &Error) -> Status {
     match error {
-        Error::Cuda(_) | Error::Ptx { .. } => UNHANDLED_CUDA_ERROR,
+        Error::Cuda { .. } | Error::Ptx { .. } => UNHANDLED_CUDA_ERROR,
         Error::NoGpu(_) | Error::NoNccl(_) | Error::Nccl { .. } => SYSTEM_ERROR,
         Error::InvalidArgument(_) => INVALID_ARGUMENT,
         Error::RankFailed { .. } => REMOTE_ERROR,

@@ -5,7 +5,7 @@ set(CMAKE_CUDA_ARCHITECTURES 90 CACHE STRING "The GPUs to compile for")
 project(symfuse_examples LANGUAGES CXX CUDA)
 
 find_package(symfuse 0.1 REQUIRED)
-find_package(CUDAToolkit REQUIRED)
+find_package(CUDAToolkit 13 REQUIRED)
 find_package(Threads REQUIRED)
 
 find_path(NCCL_INCLUDE_DIR nccl_device.h REQUIRED)

@@ -38,17 +38,23 @@ struct Rank {
   }
 };
 
+// Returns how many there are.
+inline int prepareToShareGpus() {
+  // Only ranks that share a GPU need these.
+  setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1", 0);
+  setenv("NCCL_MAX_CTAS", "16", 0);
+  setenv("CUDA_MODULE_LOADING", "EAGER", 0);
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+  int gpus = 0;
+  if (cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) fail("skipped: no GPU", 77);
+  return gpus;
+}
+
 // As many ranks as the first argument says, or two. With too few GPUs they share them.
 struct Ranks : std::vector<Rank> {
   Ranks(int argc, char** argv) {
-    int size = argc > 1 ? std::atoi(argv[1]) : 2, gpus = 0;
+    int size = argc > 1 ? std::atoi(argv[1]) : 2, gpus = prepareToShareGpus();
     if (size < 1 || size > 8) fail("the first argument is the number of ranks, from 1 to 8");
-    // Only ranks that share a GPU need these.
-    setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1", 0);
-    setenv("NCCL_MAX_CTAS", "16", 0);
-    setenv("CUDA_MODULE_LOADING", "EAGER", 0);
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
-    if (cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) fail("skipped: no GPU", 77);
 
     std::vector<int> devices;
     for (int index = 0; index < size; index++) devices.push_back(index % gpus);

@@ -13,15 +13,10 @@
 pub mod rms_norm;
 pub mod scaled_sum;
 
-use symfuse_kernels::{Block, DevComm, LsaBarrier, SymPtr, Timeout, await_earlier_kernels, let_next_kernel_start};
+use symfuse_kernels::{Block, DevComm, LsaBarrier, Timeout, await_earlier_kernels, let_next_kernel_start};
 
 /// The most threads in a block.
 pub const THREADS: u32 = 512;
-
-#[inline(always)]
-fn typed<T>(bytes: SymPtr<u8>) -> SymPtr<T> {
-    bytes.window().at_byte(bytes.byte_offset())
-}
 
 /// Returns once all ranks' earlier kernels have ended.
 ///
@@ -34,8 +29,7 @@ unsafe fn meet_peers(comm: &DevComm) -> Result<LsaBarrier<Block>, Timeout> {
     unsafe {
         await_earlier_kernels(comm);
         let mut barrier = LsaBarrier::open(Block::this(), comm, Block::this().index());
-        barrier.arrive_relaxed();
-        barrier.wait()?;
+        barrier.meet()?;
         let_next_kernel_start();
         Ok(barrier)
     }

@@ -5,7 +5,7 @@ use symfuse_kernels::{
     Block, DevComm, Element, F8E4M3, F8E5M2, Sum, SymPtr, Timeout, bf16, f16, hooks, lsa_reduce_map_copy,
 };
 
-use crate::{entries, meet_peers, typed};
+use crate::{entries, meet_peers};
 
 /// The blocks' parts start at multiples of this many elements, which keeps their alignment.
 const PART_ALIGNMENT: u64 = 256;
@@ -26,7 +26,7 @@ unsafe fn run<T: Element<Wide = f32>, U: Element<Wide = f32>>(comm: &DevComm, ca
     let block = Block::this();
     let part = call.count.div_ceil(PART_ALIGNMENT * u64::from(block.count().max(1))) * PART_ALIGNMENT;
     let start = call.count.min(u64::from(block.index()) * part);
-    let (from, to) = (typed::<T>(call.from).add(start), (call.to as *mut U).wrapping_add(start as usize));
+    let (from, to) = (call.from.cast::<T>().add(start), (call.to as *mut U).wrapping_add(start as usize));
     let scaled = hooks(Sum).after(|sum: f32, _| sum * call.scale);
     // SAFETY: the blocks' parts are disjoint, and the barriers fence them off from the peers' other kernels.
     unsafe {

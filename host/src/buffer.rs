@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::RangeBounds;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
@@ -37,6 +38,8 @@ pub(crate) struct Registration {
     pub address: u64,
     /// The `ncclWindow_t`.
     pub nccl_window: Option<u64>,
+    /// Its place among the rank's windows, which is the same on all ranks.
+    pub number: u32,
     pub _lease: Lease,
 }
 
@@ -111,6 +114,7 @@ impl Communicator {
 
 impl<T: Plain> SymBuffer<T> {
     fn new(rank: &Arc<Rank>, registration: Registration, len: usize) -> Self {
+        let registration = Registration { number: rank.windows.fetch_add(1, Ordering::Relaxed), ..registration };
         Self { cuda_slice: OnceLock::new(), registration, rank: rank.clone(), len }
     }
 
@@ -206,7 +210,7 @@ impl<T: Plain> SymBuffer<T> {
     ///
     /// If `range` is not inside it.
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<SymViewMut<'_, T>> {
-        SymViewMut::from(self).slice(range)
+        SymViewMut::from(self).into_slice(range)
     }
 
     /// See [`SymView::read`].

@@ -90,7 +90,7 @@ impl Communicator {
             Device::Gpu(gpu) => gpu.properties()?,
             Device::Cpu(cpu) => cpu.properties(),
         };
-        let mut rank = Rank { device, properties, timeout: options.timeout, rendezvous };
+        let mut rank = Rank { device, properties, timeout: options.timeout, rendezvous, windows: 0.into() };
         if let Device::Gpu(gpu) = &rank.device {
             let lsa_size =
                 rank.agree("join", "the size of a node", options.node_size(properties.lsa_size).map(u64::from))? as u32;
@@ -149,9 +149,19 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// If a kernel of this rank has failed, now or earlier.
+    /// If this rank has failed, now or earlier. NCCL's kernels have no deadline of their own, so
+    /// after a call through NCCL the rank fails if this waits for longer than the timeout.
     pub fn synchronize(&self) -> Result<()> {
         self.rank.synchronize()
+    }
+
+    /// Makes this rank fail, from any thread. It waits for nothing.
+    ///
+    /// The rank's kernels stop waiting within milliseconds, and its calls return
+    /// [`Error::Aborted`](crate::Error::Aborted), or an earlier failure. Peers find it missing.
+    #[doc(alias = "ncclCommAbort")]
+    pub fn abort(&self) {
+        self.rank.abort();
     }
 
     /// Waits until every rank's stream is idle and its host has come here. A [set-up call](crate#set-up-calls).

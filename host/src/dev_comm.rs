@@ -19,8 +19,10 @@ const MAX_BARRIERS: u32 = 1 << 20;
 pub struct Requirements {
     pub(crate) barriers: u32,
     pub(crate) multimem: bool,
-    mailbox_threads: u32,
-    board_slots: u32,
+    pub(crate) mailbox_threads: u32,
+    pub(crate) board_slots: u32,
+    /// For signed launches.
+    pub(crate) has_desk: bool,
     pub(crate) headers: Option<Version>,
 }
 
@@ -34,13 +36,13 @@ impl Requirements {
 
     /// Gives each barrier index a [`Mailbox`](symfuse_kernels::Mailbox), in which up to `threads`
     /// threads of a group move data. Each takes 64 bytes per thread and LSA rank.
-    pub fn mailboxes(self, threads: u32) -> Self {
+    pub fn mailbox_threads(self, threads: u32) -> Self {
         Self { mailbox_threads: threads, ..self }
     }
 
     /// Gives each rank a [`Board`](symfuse_kernels::Board) of up to 65,536 `slots`. A kernel that opens
     /// it wipes 16 bytes for each.
-    pub fn board(self, slots: u32) -> Self {
+    pub fn board_slots(self, slots: u32) -> Self {
         Self { board_slots: slots, ..self }
     }
 
@@ -71,7 +73,7 @@ pub(crate) struct Resources {
 pub struct DeviceCommunicator {
     handle: DevComm,
     resources: Resources,
-    /// The board follows them.
+    /// The board and the desk follow them.
     pub(crate) mailboxes: Option<SymBuffer<u8>>,
     pub(crate) rank: Arc<Rank>,
 }
@@ -86,7 +88,7 @@ impl Communicator {
     #[doc(alias = "ncclDevCommCreate")]
     pub fn device_communicator(&self, requirements: Requirements) -> Result<DeviceCommunicator> {
         const CALL: &str = "device_communicator";
-        let (rank, Requirements { barriers, multimem, mailbox_threads, board_slots, headers }) =
+        let (rank, Requirements { barriers, multimem, mailbox_threads, board_slots, has_desk, headers }) =
             (&self.rank, requirements);
         let checked = || {
             require!(barriers <= MAX_BARRIERS, "{barriers} barriers are too many; the limit is {MAX_BARRIERS}");
@@ -124,12 +126,17 @@ impl Communicator {
         }
         let mailbox_threads = mailbox_threads.next_multiple_of(abi::MAILBOX_ROW_LANES);
         let mailbox_bytes = barriers as usize * abi::mailbox_bytes(mailbox_threads, rank.properties.lsa_size) as usize;
-        let mailboxes = (mailbox_threads > 0 || board_slots > 0)
-            .then(|| self.alloc(mailbox_bytes + abi::board_bytes(board_slots) as usize))
-            .transpose()?;
+        let desk_offset = (mailbox_bytes + abi::board_bytes(board_slots) as usize).next_multiple_of(128);
+        let desk_bytes = if has_desk { abi::desk_bytes(barriers, rank.properties.lsa_size) as usize } else { 0 };
+        let is_wanted = mailbox_threads > 0 || board_slots > 0 || has_desk;
+        let mailboxes = is_wanted.then(|| self.alloc(desk_offset + desk_bytes)).transpose()?;
+        // All windows of a communicator have one stride.
+        let mailbox_base = mailboxes.as_ref().map_or(0, SymBuffer::flat_base);
         let handle = bytemuck::must_cast(abi::DevComm {
-            // All windows of a communicator have one stride.
-            mailbox_base: mailboxes.as_ref().map_or(0, SymBuffer::flat_base),
+            mailbox_base,
+            desk_base: if has_desk { mailbox_base + desk_offset as u64 } else { 0 },
+            signature: abi::Signature::default(),
+            reserved: [0; 2],
             resources: resources.window,
             barrier_offset: resources.barrier_offset,
             multicast_base: resources.multicast_base,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cudarc::driver::DriverError;
-use symfuse_kernels::Fault;
+use symfuse_kernels::{Fault, FaultKind};
 
 use crate::Version;
 
@@ -94,7 +94,8 @@ pub enum Error {
     #[non_exhaustive]
     RankFailed { rank: u32, call: &'static str },
 
-    /// Ranks made different set-up calls, or passed different values.
+    /// Ranks made different calls, or passed different values. If a collective found it, the
+    /// communicator stays failed.
     #[error("{0}")]
     RanksDisagree(String),
 
@@ -102,6 +103,11 @@ pub enum Error {
     #[error("a kernel failed on rank {rank}, {fault}")]
     #[non_exhaustive]
     Kernel { rank: u32, fault: Fault },
+
+    /// The rank was [aborted](crate::Communicator::abort), and stays failed.
+    #[error("rank {rank} was aborted; drop its communicator and create another")]
+    #[non_exhaustive]
+    Aborted { rank: u32 },
 
     /// The CPU back end could not go on. The communicator stays failed.
     #[error("CPU back end: {0}")]
@@ -117,9 +123,26 @@ pub enum Error {
     #[non_exhaustive]
     Nccl { call: &'static str, message: String },
 
-    /// A CUDA driver call failed.
-    #[error("CUDA: {0}")]
-    Cuda(#[from] DriverError),
+    /// A CUDA driver call failed. `code` is its `CUresult`.
+    #[error("CUDA: {message}")]
+    #[non_exhaustive]
+    Cuda { code: u32, message: String },
+}
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        Self::Cuda { code: error.0 as u32, message: error.to_string() }
+    }
+}
+
+impl Error {
+    /// Whether another rank's error may have the real cause.
+    pub(crate) fn blames_a_peer(&self) -> bool {
+        match self {
+            Self::Kernel { fault, .. } => matches!(fault.kind(), FaultKind::Timeout | FaultKind::MultimemTimeout),
+            _ => matches!(self, Self::RankFailed { .. } | Self::RankMissing { .. }),
+        }
+    }
 }
 
 /// Returns [`Error::InvalidArgument`] with a formatted message unless a condition holds.

@@ -4,8 +4,9 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use bytemuck::Pod;
+use bytemuck::{Pod, must_cast};
 use cudarc::driver::CudaStream;
+use symfuse_kernels::abi::{self, Signature};
 use symfuse_kernels::{DevComm, Kernel};
 
 use crate::error::require;
@@ -104,24 +105,8 @@ impl<A: Args> Function<A> {
     ///
     /// The kernel's own contract holds, and what `args` point to belongs to this rank.
     pub unsafe fn launch(&self, dev_comm: &DeviceCommunicator, grid: Grid, args: A) -> Result<()> {
-        self.check(dev_comm, grid)?;
-        match &self.rank.device {
-            // SAFETY: the same contract.
-            Device::Gpu(gpu) => unsafe {
-                self.enqueue(
-                    Stream::Cudarc(&*gpu.settled_stream()?),
-                    dev_comm,
-                    grid,
-                    gpu.overlap().has_room_for(grid.totals()?.0, grid.barriers != Some(0)),
-                    args,
-                )
-            },
-            Device::Cpu(cpu) => {
-                let (entry, comm) = (self.kernel.cpu_entry(), dev_comm.handle());
-                // SAFETY: the same contract.
-                cpu.launch(grid, Arc::new(move || unsafe { entry(comm, args) }))
-            }
-        }
+        // SAFETY: the same contract.
+        unsafe { self.launch_signed(None, dev_comm, Signature::default(), grid, args) }
     }
 
     /// Enqueues the kernel on `stream`.
@@ -143,21 +128,40 @@ impl<A: Args> Function<A> {
     ) -> Result<()> {
         self.rank.gpu("a CUDA stream")?.check_stream(stream)?;
         // SAFETY: the same contract.
-        unsafe { self.launch_in(Stream::Cudarc(stream), dev_comm, grid, args) }
+        unsafe { self.launch_signed(Some(Stream::Cudarc(stream)), dev_comm, Signature::default(), grid, args) }
     }
 
-    /// As [`launch_on`](Self::launch_on), for a stream that is checked.
-    pub(crate) unsafe fn launch_in(
+    /// Enqueues it on a stream that is checked, or on the communicator's.
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch_on`](Self::launch_on). With a signature, `dev_comm` has a desk.
+    pub(crate) unsafe fn launch_signed(
         &self,
-        stream: Stream<'_>,
+        stream: Option<Stream<'_>>,
         dev_comm: &DeviceCommunicator,
+        signature: Signature,
         grid: Grid,
         args: A,
     ) -> Result<()> {
-        let gpu = self.rank.gpu("a CUDA stream")?;
         self.check(dev_comm, grid)?;
+        let comm: DevComm = must_cast(abi::DevComm { signature, ..must_cast(dev_comm.handle()) });
         // SAFETY: the same contract.
-        unsafe { self.enqueue(stream, dev_comm, grid, gpu.overlap().has_room_for_any(), args) }
+        unsafe {
+            match (&self.rank.device, stream) {
+                (Device::Gpu(gpu), Some(stream)) => {
+                    self.enqueue(stream, &comm, grid, gpu.overlap().has_room_for_any(), args)
+                }
+                (Device::Gpu(gpu), None) => {
+                    let has_room = gpu.overlap().has_room_for(grid.totals()?.0, grid.barriers != Some(0));
+                    self.enqueue(Stream::Cudarc(&*gpu.settled_stream()?), &comm, grid, has_room, args)
+                }
+                (Device::Cpu(cpu), _) => {
+                    let entry = self.kernel.cpu_entry();
+                    cpu.launch(grid, Arc::new(move || entry(comm, args)))
+                }
+            }
+        }
     }
 
     /// How many blocks of `threads` threads and no shared memory each rank can have running while all others do too.
@@ -197,19 +201,12 @@ impl<A: Args> Function<A> {
         self.rank.check_health()
     }
 
-    unsafe fn enqueue(
-        &self,
-        stream: Stream<'_>,
-        dev_comm: &DeviceCommunicator,
-        grid: Grid,
-        has_room: bool,
-        args: A,
-    ) -> Result<()> {
+    unsafe fn enqueue(&self, stream: Stream<'_>, comm: &DevComm, grid: Grid, has_room: bool, args: A) -> Result<()> {
         let entry =
             self.entry.as_ref().ok_or_else(|| Error::Unsupported("the kernel is not loaded on a GPU".to_owned()))?;
 
         // SAFETY: `kernel!` gave the entry these parameters; the caller keeps the rest of the contract.
-        args.with_addresses(&dev_comm.handle(), |addresses| unsafe { entry.launch(stream, grid, has_room, addresses) })
+        args.with_addresses(comm, |addresses| unsafe { entry.launch(stream, grid, has_room, addresses) })
     }
 }
 

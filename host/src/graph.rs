@@ -48,11 +48,7 @@ impl Graph {
     pub unsafe fn launch(&mut self) -> Result<()> {
         self.rank.check_health()?;
         match &self.recording {
-            Recording::Gpu(graph) => {
-                let gpu = self.rank.gpu("a CUDA graph")?;
-                gpu.overlap().has_room_for_any();
-                graph.launch(&*gpu.settled_stream()?)
-            }
+            Recording::Gpu(graph) => self.rank.gpu("a CUDA graph")?.launch_graph(graph),
             Recording::Cpu(jobs) => jobs.iter().try_for_each(|replay| replay()),
         }
     }

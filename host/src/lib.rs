@@ -31,17 +31,22 @@ mod collectives;
 mod communicator;
 mod cpu;
 mod dev_comm;
+mod element;
 mod error;
 mod function;
 mod gpu;
 mod graph;
 mod grid;
+mod health;
 mod launcher;
 mod nccl;
 mod options;
 mod ptx;
 mod rank;
 mod rendezvous;
+mod signature;
+mod sync;
+mod version;
 mod view;
 mod world;
 
@@ -49,8 +54,8 @@ pub use buffer::{Plain, SymBuffer};
 #[doc(hidden)]
 pub use collectives::foreign;
 pub use collectives::{
-    Algorithm, Average, Calls, Collective, CollectiveOptions, Collectives, Gradient, Group, Input, NormElement, Normed,
-    Operator, Output, Plan, PreMulSum, ReduceOp, group,
+    Algorithm, Average, Calls, Collective, CollectiveOptions, Collectives, Group, Input, NormElement, Normed, Operator,
+    Output, Plan, PreMulSum, ReduceOp, ScaledElement, group,
 };
 pub use communicator::{Backend, Communicator, Properties};
 pub use cpu::Traffic;
@@ -62,10 +67,13 @@ pub use gpu::{GpuInfo, driver_version, gpus, prepare_shared_gpu};
 pub use graph::Graph;
 pub use grid::Grid;
 pub use launcher::Launcher;
-pub use nccl::{UniqueId, Version, nccl_version};
+pub use nccl::{UniqueId, nccl_version};
 pub use num_complex::Complex;
 pub use options::Options;
-pub use ptx::{FUSED_PTX, Ptx, READY_MADE_PTX};
+pub use ptx::Ptx;
+#[doc(hidden)]
+pub use ptx::{FUSED_PTX, READY_MADE_PTX};
 pub use symfuse_kernels::{Max, Min, Product, Sum};
+pub use version::Version;
 pub use view::{SymView, SymViewMut};
 pub use world::World;

@@ -21,7 +21,7 @@ impl Options {
         Self { timeout: Duration::from_secs(120), nccl_library: None, ranks_per_node: None }
     }
 
-    /// How long a barrier in a kernel, or a set-up call, waits for another rank. Two minutes by default.
+    /// How long a kernel or a set-up call waits for another rank. Two minutes by default.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

@@ -40,6 +40,7 @@ impl Ptx {
     }
 
     /// The part for `arch` alone, to test older code on a newer GPU.
+    #[doc(hidden)]
     pub fn only(self, arch: &str) -> Option<Self> {
         self.0.iter().find(|&&(name, _)| name == arch).map(|module| Self(std::slice::from_ref(module)))
     }
@@ -81,8 +82,14 @@ impl Ptx {
                 "the {arch} PTX has no kernel `{entry}`; it is another crate's PTX, or {arch} lacks what the kernel needs"
             )));
         }
-        Ok(module)
+        Ok(if has_span_barriers(&module) { module.replace("\texit;", "\ttrap;") } else { module })
     }
+}
+
+/// Whether some of a block's warps sync. Unlike the block's own barrier, theirs would wait for ever
+/// for a warp that a panic has ended, so there the panic must end the whole kernel.
+fn has_span_barriers(module: &str) -> bool {
+    module.contains("barrier.sync %") || module.contains("barrier.red.and.pred p, %")
 }
 
 /// Functions and variables may follow an entry. Only a body's own brace starts a line.

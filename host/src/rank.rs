@@ -2,12 +2,12 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
-use bytemuck::Zeroable;
-use symfuse_kernels::abi::{FaultRecord, Window};
+use symfuse_kernels::abi::Window;
 
+use crate::health::Health;
 use crate::rendezvous::{Rendezvous, Words};
 use crate::{Error, Properties, Result, cpu, gpu};
 
@@ -23,6 +23,8 @@ pub(crate) struct Rank {
     pub timeout: Duration,
     /// `None` if the ranks are separate processes, which meet through NCCL.
     pub rendezvous: Option<Arc<Rendezvous>>,
+    /// How many windows it has had. All ranks count alike.
+    pub windows: AtomicU32,
 }
 
 impl Rank {
@@ -37,21 +39,33 @@ impl Rank {
         self.as_gpu().ok_or_else(|| Error::Unsupported(format!("{feature} needs a GPU, and this is the CPU back end")))
     }
 
-    /// Fails if a kernel has. It makes no driver call.
-    pub fn check_health(&self) -> Result<()> {
-        let record = match &self.device {
-            Device::Gpu(gpu) => gpu.fault_record()?,
-            Device::Cpu(cpu) => cpu.fault_record()?,
-        };
-        record.decode().map_or(Ok(()), |fault| Err(Error::Kernel { rank: self.properties.rank, fault }))
+    fn health(&self) -> Health<'_> {
+        match &self.device {
+            Device::Gpu(gpu) => gpu.health(),
+            Device::Cpu(cpu) => cpu.health(),
+        }
     }
 
-    pub fn synchronize(&self) -> Result<()> {
+    /// Fails if the rank has. It makes no driver call.
+    pub fn check_health(&self) -> Result<()> {
         match &self.device {
-            Device::Gpu(gpu) => gpu.settled_stream()?.synchronize()?,
-            Device::Cpu(cpu) => cpu.synchronize()?,
+            Device::Gpu(gpu) => gpu.check_health(),
+            Device::Cpu(cpu) => cpu.check_health(),
         }
-        self.check_health()
+    }
+
+    pub fn abort(&self) {
+        self.health().abort();
+        self.rendezvous.iter().for_each(|rendezvous| rendezvous.set_absent(self.properties.rank, true));
+    }
+
+    /// A fault is the cause of whatever the wait reports.
+    pub fn synchronize(&self) -> Result<()> {
+        let waited = match &self.device {
+            Device::Gpu(gpu) => gpu.synchronize(),
+            Device::Cpu(cpu) => cpu.synchronize(),
+        };
+        self.check_health().and(waited)
     }
 
     pub fn require_device_api(&self) -> Result<()> {
@@ -71,24 +85,38 @@ impl Rank {
 
     /// Fails on all ranks unless all have the same `value`.
     pub fn agree(&self, call: &'static str, what: &str, value: Result<u64>) -> Result<u64> {
-        self.agree_in_runs_of(self.properties.size, call, what, value)
+        self.agree_in_runs_of(self.properties.size, call, what, value, &[])
+    }
+
+    /// The same for an index into `names`.
+    pub fn agree_on_one_of(&self, call: &'static str, what: &str, index: usize, names: &[&str]) -> Result<()> {
+        self.agree_in_runs_of(self.properties.size, call, what, Ok(index as u64), names).map(drop)
     }
 
     /// NCCL picks each rank's offset from what is free there, and a node's switch needs them equal.
     pub fn agree_on_multicast_offset(&self, call: &'static str, window: &Window) -> Result<()> {
         let what = "the multicast offset, which depends on the buffers dropped so far,";
-        self.agree_in_runs_of(self.properties.lsa_size, call, what, Ok(window.multicast_offset_4k.into())).map(drop)
+        self.agree_in_runs_of(self.properties.lsa_size, call, what, Ok(window.multicast_offset_4k.into()), &[])
+            .map(drop)
     }
 
-    fn agree_in_runs_of(&self, ranks: u32, call: &'static str, what: &str, value: Result<u64>) -> Result<u64> {
+    fn agree_in_runs_of(
+        &self,
+        ranks: u32,
+        call: &'static str,
+        what: &str,
+        value: Result<u64>,
+        names: &[&str],
+    ) -> Result<u64> {
+        let shown = |value: u64| names.get(value as usize).map_or_else(|| value.to_string(), ToString::to_string);
         let (values, first_of) = (self.gather(call, value)?, |rank: usize| rank - rank % ranks as usize);
         match (0..values.len()).find(|&rank| values[rank] != values[first_of(rank)]) {
             None => Ok(values[self.properties.rank as usize]),
             Some(other) => Err(Error::RanksDisagree(format!(
                 "`{call}`: {what} is {} on rank {} and {} on rank {other}; it must be the same on all ranks",
-                values[first_of(other)],
+                shown(values[first_of(other)]),
                 first_of(other),
-                values[other],
+                shown(values[other]),
             ))),
         }
     }
@@ -122,7 +150,7 @@ impl Rank {
 
     fn exchange(&self, words: Words, call: &'static str) -> Result<Vec<Words>> {
         match &self.rendezvous {
-            Some(rendezvous) => rendezvous.exchange(self.properties.rank, words, call, self.timeout),
+            Some(rendezvous) => rendezvous.exchange(self.properties.rank, words, call, self.timeout, self.health()),
             None => self.gpu(call)?.exchange(words, self.properties.size, call),
         }
     }
@@ -133,17 +161,4 @@ impl Rank {
 pub(crate) enum Lease {
     Gpu(gpu::Lease),
     Cpu(Arc<cpu::Extent>),
-}
-
-/// Reads a record that a kernel may be writing.
-///
-/// # Safety
-///
-/// `record` is live and aligned.
-pub(crate) unsafe fn read_fault_record(record: *const FaultRecord) -> FaultRecord {
-    // SAFETY: `kind` is written atomically and last, and nothing is written after it.
-    unsafe {
-        let kind = AtomicU32::from_ptr((&raw const (*record).kind).cast_mut()).load(Ordering::Acquire);
-        if kind == 0 { FaultRecord::zeroed() } else { record.read_volatile() }
-    }
 }

@@ -1,17 +1,14 @@
 //! Where the ranks of one process meet during set-up calls.
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::health::Health;
+use crate::sync::lock;
 use crate::{Error, Result};
 
 /// What each rank brings to a meeting.
 pub(crate) type Words = [u64; 3];
-
-/// Locks a mutex whose data no panic can leave half-changed.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub(crate) struct Rendezvous {
     state: Mutex<State>,
@@ -33,7 +30,14 @@ impl Rendezvous {
     }
 
     /// Waits for all ranks, and returns what each brought.
-    pub fn exchange(&self, rank: u32, words: Words, call: &'static str, timeout: Duration) -> Result<Vec<Words>> {
+    pub fn exchange(
+        &self,
+        rank: u32,
+        words: Words,
+        call: &'static str,
+        timeout: Duration,
+        health: Health<'_>,
+    ) -> Result<Vec<Words>> {
         let mut state = lock(&self.state);
         let (meeting, start) = (state.meetings, Instant::now());
         state.arrived[rank as usize] = Some(words);
@@ -46,9 +50,10 @@ impl Rendezvous {
                 break;
             };
             let waited = start.elapsed();
-            if state.absent[culprit] || waited >= timeout {
+            let aborted = health.check().err().filter(|cause| matches!(cause, Error::Aborted { .. }));
+            if state.absent[culprit] || waited >= timeout || aborted.is_some() {
                 state.arrived[rank as usize] = None;
-                return Err(Error::RankMissing { rank: culprit as u32, call, waited });
+                return Err(aborted.unwrap_or(Error::RankMissing { rank: culprit as u32, call, waited }));
             }
             state = self.changed.wait_timeout(state, timeout - waited).unwrap_or_else(PoisonError::into_inner).0;
         }

@@ -81,13 +81,22 @@ impl<'a, T: Plain> SymView<'a, T> {
         Ok(data)
     }
 
-    pub(crate) fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+    /// A part of it.
+    ///
+    /// # Errors
+    ///
+    /// If `range` is not inside it.
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let Range { start, end } = resolve(&range, self.len)?;
         Ok(Self { start: self.start + start, len: end - start, ..self })
     }
 
     pub(crate) fn address(&self) -> u64 {
         self.registration.address + self.byte_offset()
+    }
+
+    pub(crate) fn window_number(&self) -> u32 {
+        self.registration.number
     }
 
     pub(crate) fn rank(&self) -> &'a Arc<Rank> {
@@ -148,6 +157,15 @@ impl<'a, T: Plain> SymViewMut<'a, T> {
         SymView { cuda_slice: self.cuda_slice.as_deref(), ..self.view }
     }
 
+    /// A part of it, or with `..` all of it for one call.
+    ///
+    /// # Errors
+    ///
+    /// If `range` is not inside it.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<SymViewMut<'_, T>> {
+        SymViewMut { view: self.view, cuda_slice: self.cuda_slice.as_deref_mut() }.into_slice(range)
+    }
+
     /// The elements before `middle`, and the rest.
     ///
     /// # Errors
@@ -199,7 +217,7 @@ impl<'a, T: Plain> SymViewMut<'a, T> {
         Ok(())
     }
 
-    pub(crate) fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+    pub(crate) fn into_slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         Ok(Self { view: self.view.slice(range)?, ..self })
     }
 

@@ -1,14 +1,12 @@
 //! The ranks of a communicator that one process drives.
 
 use std::sync::Arc;
-use std::{panic, thread};
-
-use symfuse_kernels::FaultKind;
 
 use crate::error::require;
 use crate::rank::Device;
 use crate::rendezvous::Rendezvous;
-use crate::{Communicator, Error, Options, Result, cpu, gpu};
+use crate::sync::on_threads;
+use crate::{Communicator, Options, Result, cpu, gpu};
 
 /// More than any NVLink domain has.
 const MAX_RANKS: usize = 128;
@@ -58,6 +56,11 @@ impl World {
     /// The ranks, in order.
     pub fn ranks(&self) -> &[Communicator] {
         &self.ranks
+    }
+
+    /// [Aborts](Communicator::abort) every rank.
+    pub fn abort(&self) {
+        self.ranks.iter().for_each(Communicator::abort);
     }
 
     /// The ranks, to move to threads of one's own.
@@ -113,22 +116,4 @@ impl Drop for Presence<'_> {
 fn check_size(ranks: usize) -> Result<()> {
     require!((1..=MAX_RANKS).contains(&ranks), "a world has from 1 to {MAX_RANKS} ranks, not {ranks}");
     Ok(())
-}
-
-pub(crate) fn on_threads<I: Send, R: Send>(
-    items: impl IntoIterator<Item = I>,
-    work: impl Fn(I) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
-    let results: Vec<_> = thread::scope(|scope| {
-        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))).collect()
-    });
-    let blames_a_peer = |error: &&Error| match error {
-        Error::Kernel { fault, .. } => matches!(fault.kind(), FaultKind::Timeout | FaultKind::MultimemTimeout),
-        _ => matches!(error, Error::RankFailed { .. } | Error::RankMissing { .. }),
-    };
-    match results.iter().filter_map(|result| result.as_ref().err()).min_by_key(blames_a_peer) {
-        Some(error) => Err(error.clone()),
-        None => results.into_iter().collect(),
-    }
 }

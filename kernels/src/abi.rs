@@ -81,6 +81,23 @@ pub struct DevComm {
     /// A grid of up to this many blocks leaves room on the GPU for the next kernel to start early.
     pub small_grid: u32,
     pub board_slots: u32,
+    /// Where LSA rank 0's desk is mapped. Only a signed launch needs one.
+    pub desk_base: u64,
+    pub signature: Signature,
+    /// Zero. Programs that load the PTX have this struct's size built in.
+    pub reserved: [u64; 2],
+}
+
+pub const SIGNATURE_WORDS: usize = 4;
+
+/// What a call is, in the host's own encoding. All ranks must have the same.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Signature {
+    pub words: [u64; SIGNATURE_WORDS],
+    /// Zero if the launch is not signed.
+    pub hash: u32,
+    pub reserved: u32,
 }
 
 impl DevComm {
@@ -88,6 +105,18 @@ impl DevComm {
     #[inline(always)]
     pub fn world_rank_of(&self, lsa_rank: u32) -> u32 {
         self.rank.wrapping_sub(self.resources.lsa_rank).wrapping_add(lsa_rank)
+    }
+
+    /// Where word `word` of one section of the barriers' state is in the resource window.
+    #[inline(always)]
+    pub fn barrier_word(&self, section: u32, word: u32) -> u64 {
+        self.barrier_offset + 4 * u64::from(section * self.barriers + word)
+    }
+
+    /// The address at which this rank keeps a barrier's epoch between kernels.
+    #[inline(always)]
+    pub fn saved_epoch(&self, index: u32, multimem: bool) -> u64 {
+        self.resources.base_of(self.resources.lsa_rank) + self.barrier_word(u32::from(!multimem), index)
     }
 
     /// The address of a mailbox on LSA rank 0. Its first word is its saved round.
@@ -108,6 +137,14 @@ pub const BOARD_HEAD_BYTES: u32 = 128;
 /// The memory that a board takes: its head, and two banks of slots.
 pub const fn board_bytes(slots: u32) -> u32 {
     BOARD_HEAD_BYTES + 2 * slots * PACKET_BYTES
+}
+
+pub const DESK_HEAD_BYTES: u32 = 128;
+pub const GREETING_BYTES: u32 = 8;
+
+/// The memory that a desk takes: its head, and a greeting from each rank for each barrier.
+pub const fn desk_bytes(barriers: u32, lsa_size: u32) -> u64 {
+    DESK_HEAD_BYTES as u64 + barriers as u64 * (lsa_size * GREETING_BYTES) as u64
 }
 
 /// A row has one packet for each thread of a warp.
@@ -154,7 +191,13 @@ pub struct FaultRecord {
     pub kind: u32,
     pub block: u32,
     pub details: [u64; 2],
+    /// After a [`MISMATCH`], each word of this rank's signature beside that of rank `details[0]`.
+    pub signatures: [[u64; 2]; SIGNATURE_WORDS],
 }
+
+/// The kinds of record that are no [`FaultKind`](crate::FaultKind). The host writes the second.
+pub const MISMATCH: u32 = 0x100;
+pub const ABORTED: u32 = 0x101;
 
 impl FaultRecord {
     /// The fault, if there has been one.

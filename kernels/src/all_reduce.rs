@@ -16,7 +16,10 @@ use core::ops::Range;
 
 use crate::arch::thread;
 use crate::reduce_copy::{Turn, reduce_copy};
-use crate::{Block, Coop, DevComm, Element, LsaBarrier, Mailbox, Op, Shots, SymPtr, Timeout, await_earlier_kernels};
+use crate::{
+    Block, Coop, Count, DevComm, Element, LsaBarrier, Mailbox, Op, Shots, SymPtr, Timeout, await_earlier_kernels,
+    checks,
+};
 
 /// The parts of a push start at multiples of this, so that a warp's access is whole cache lines.
 const PART_ALIGNMENT: u64 = 256;
@@ -39,9 +42,9 @@ pub unsafe fn push<T: Element>(
     send: *const T,
     recv: *mut T,
     op: impl Op<T>,
-    count: u64,
+    count: impl Count,
 ) -> Result<(), Timeout> {
-    let Range { start, end } = own_part::<T>(count);
+    let Range { start, end } = own_part::<T>(checks::count(count).ok_or(Timeout)?);
     // SAFETY: the blocks' parts are disjoint, and the same on all ranks.
     unsafe {
         let mut mailbox = Mailbox::open(block, comm, Block::this().index()).awaiting_earlier_kernels();
@@ -75,7 +78,7 @@ pub unsafe fn pull<T: Element>(
     send: SymPtr<T>,
     recv: SymPtr<T>,
     op: impl Op<T>,
-    count: u64,
+    count: impl Count,
 ) -> Result<(), Timeout> {
     // SAFETY: the same contract.
     unsafe {
@@ -106,7 +109,7 @@ pub unsafe fn multimem<T: crate::MultimemSum>(
     comm: &DevComm,
     send: SymPtr<T>,
     recv: SymPtr<T>,
-    count: u64,
+    count: impl Count,
 ) -> Result<(), Timeout> {
     let group = crate::MultimemHandle::from_raw(comm.0.multicast_base, comm.lsa_team());
     let (send, recv) = (send.multimem(group), recv.multimem(group));
@@ -125,8 +128,7 @@ pub unsafe fn multimem<T: crate::MultimemSum>(
 /// Runs `work` while no rank's other kernels do.
 #[inline(always)]
 pub(crate) fn between_barriers(mut barrier: LsaBarrier<impl Coop>, work: impl FnOnce()) -> Result<(), Timeout> {
-    barrier.arrive_relaxed();
-    barrier.wait()?;
+    barrier.meet()?;
     // The peers' blocks have their places on the GPU now, however large the grid.
     thread::let_next_kernel_start();
     work();

@@ -15,11 +15,11 @@ use crate::arch::switch;
 use crate::arch::{memory, thread};
 use crate::fault::{self, FaultKind};
 use crate::patience::Patience;
-use crate::{Coop, DevComm, Team, Timeout, abi, checks};
+use crate::{Coop, DevComm, Team, Timeout, abi, checks, desk};
 
 /// An open barrier. Dropping it saves its epoch for the next kernel.
 ///
-/// Every wait ends by the communicator's timeout, and all threads of the group get the same
+/// Every wait ends by the communicator's timeout or its abort, and all threads of the group get the same
 /// outcome. After a fault a rank never arrives again, so no peer can mistake a later kernel's
 /// arrival for the one it waits for.
 #[doc(alias = "ncclLsaBarrierSession")]
@@ -84,7 +84,7 @@ impl<C: Coop> LsaBarrier<C> {
         {
             // SAFETY: `comm` is live, and the index is in range.
             unsafe {
-                barrier.epoch = memory::load_bits(barrier.saved_epoch(), 4) as u32;
+                barrier.epoch = memory::load_bits(comm.saved_epoch(index, multimem), 4) as u32;
                 barrier.failed = fault::has_failed(comm.fault_sink);
             }
         }
@@ -102,14 +102,48 @@ impl<C: Coop> LsaBarrier<C> {
         self.wait()
     }
 
+    /// Waits until every peer's group has come here, which shows that its earlier kernels have ended.
+    /// It publishes nothing, so at the start of a kernel it does a [`sync`](Self::sync)'s work without its fence.
+    ///
+    /// # Errors
+    ///
+    /// [`Timeout`], on every thread of the group.
+    #[inline(always)]
+    pub fn meet(&mut self) -> Result<(), Timeout> {
+        if !desk::is_signed(&self.comm) {
+            self.arrive_relaxed();
+            return self.wait();
+        }
+        let (comm, index, epoch) = (&self.comm, self.index, self.epoch);
+        // SAFETY: the whole group is here, and the kernels that the host signs meet first and sync later.
+        self.failed = unsafe {
+            if !self.failed && self.coop.thread_rank() == 0 {
+                desk::withdraw_notice(comm);
+            }
+            self.coop.sync();
+            let greet = |peer| {
+                desk::greet(comm, index, epoch, peer);
+                true
+            };
+            let have_come = !self.failed
+                && self.all_own_peers(greet)
+                && self.all_own_peers(
+                    #[inline(always)]
+                    |peer| desk::await_greeting(comm, index, epoch, peer),
+                );
+            !self.coop.sync_all(have_come)
+        };
+        self.order_aliases();
+        if self.failed { Err(Timeout) } else { Ok(()) }
+    }
+
     /// The first half of [`sync`](Self::sync): publishes the group's earlier accesses and tells the peers.
     #[inline(always)]
     pub fn arrive(&mut self) {
         self.signal::<true>();
     }
 
-    /// Tells the peers without publishing anything, which saves a fence. At the start of a kernel
-    /// that is enough: earlier kernels' writes are visible already.
+    /// Tells the peers without publishing anything, which saves a fence.
     #[inline(always)]
     pub fn arrive_relaxed(&mut self) {
         self.signal::<false>();
@@ -160,7 +194,7 @@ impl<C: Coop> LsaBarrier<C> {
         if self.multimem {
             let window = self.comm.multicast_base + (u64::from(self.comm.resources.multicast_offset_4k) << 12);
             // SAFETY: the counter is in the resource window, which the multicast group maps.
-            return unsafe { switch::increment(window + self.offset_of_word(2, self.index)) };
+            return unsafe { switch::increment(window + self.comm.barrier_word(2, self.index)) };
         }
         let own = self.comm.resources.lsa_rank;
         self.all_own_peers(|peer| {
@@ -177,7 +211,7 @@ impl<C: Coop> LsaBarrier<C> {
         let arrived = if self.failed {
             false
         } else if self.multimem {
-            let counter = self.comm.resources.base_of(own) + self.offset_of_word(2, self.index);
+            let counter = self.comm.resources.base_of(own) + self.comm.barrier_word(2, self.index);
             let missing = |seen: u32| (FaultKind::MultimemTimeout, target.wrapping_sub(seen));
             self.coop.thread_rank() != 0 || self.poll::<ACQUIRE>(counter, target, missing)
         } else {
@@ -245,20 +279,9 @@ impl<C: Coop> LsaBarrier<C> {
     }
 
     #[inline(always)]
-    fn offset_of_word(&self, section: u32, word: u32) -> u64 {
-        self.comm.barrier_offset + 4 * u64::from(section * self.comm.barriers + word)
-    }
-
-    #[inline(always)]
-    fn saved_epoch(&self) -> u64 {
-        let resources = &self.comm.resources;
-        resources.base_of(resources.lsa_rank) + self.offset_of_word(u32::from(!self.multimem), self.index)
-    }
-
-    #[inline(always)]
     fn inbox(&self, owner: u32, sender: u32) -> u64 {
         let resources = &self.comm.resources;
-        resources.base_of(owner) + self.offset_of_word(3, self.index * resources.lsa_size + sender)
+        resources.base_of(owner) + self.comm.barrier_word(3, self.index * resources.lsa_size + sender)
     }
 }
 
@@ -268,7 +291,7 @@ impl<C: Coop> Drop for LsaBarrier<C> {
         // SAFETY: the index is in range unless the barrier has failed, and the whole group is here.
         unsafe {
             if !self.failed && self.coop.thread_rank() == 0 {
-                memory::store_bits(self.saved_epoch(), 4, self.epoch.into());
+                memory::store_bits(self.comm.saved_epoch(self.index, self.multimem), 4, self.epoch.into());
             }
             self.coop.sync();
         }

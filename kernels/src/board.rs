@@ -20,7 +20,7 @@ const TURN: u32 = 1 << 31;
 /// post up to 8 bytes for any other. That takes one trip to memory, where a grid-wide sync takes three.
 ///
 /// It suits a row that several blocks share. It orders no other accesses. The host asks for one
-/// with `Requirements::board`.
+/// with `Requirements::board_slots`.
 #[derive(Debug)]
 pub struct Board {
     comm: abi::DevComm,

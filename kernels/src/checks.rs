@@ -29,6 +29,13 @@ pub fn team_is_reachable(team: Team, lsa_rank: u32, lsa_size: u32) -> bool {
     require(holds, FaultKind::BadTeam, [team.size(), lsa_size])
 }
 
+/// `count`, if the call may go ahead.
+#[inline(always)]
+pub fn count(count: impl Count) -> Option<u64> {
+    let count = count.widen();
+    require(count.is_some(), FaultKind::BadCount, [0u32; 2]).then_some(count.unwrap_or(0))
+}
+
 /// The bytes in `count` elements, if the call may go ahead. Every thread of the group comes to the same answer.
 #[inline(always)]
 pub fn bytes_of_call<T: Element>(

@@ -18,7 +18,7 @@ macro_rules! fault_kinds {
         }
 
         impl Fault {
-            pub(crate) fn from_record(FaultRecord { kind, block, details }: FaultRecord) -> Option<Self> {
+            pub(crate) fn from_record(FaultRecord { kind, block, details, .. }: FaultRecord) -> Option<Self> {
                 let kind = match kind {
                     $($code => FaultKind::$name,)*
                     _ => return None,
@@ -73,11 +73,11 @@ fault_kinds! { |a, b|
     /// Device code panicked.
     Panic = 16: "the kernel panicked; run it on the CPU back end to see the message",
     /// A [`Mailbox`](crate::Mailbox) was opened where there is none.
-    NoMailbox = 17: "the device communicator has no mailboxes; create it with `mailboxes(..)`",
+    NoMailbox = 17: "the device communicator has no mailboxes; create it with `mailbox_threads(..)`",
     /// A side of an exchange does not have one pointer for each rank.
     PointerCount = 18: "an exchange got {a} pointers for {b} ranks; each side needs one per rank",
     /// A slot is not on the [`Board`](crate::Board).
-    BoardSlot = 19: "slot {a} is not below the board's {b} slots; create the device communicator with a larger `board(..)`",
+    BoardSlot = 19: "slot {a} is not below the board's {b} slots; create the device communicator with more `board_slots(..)`",
     /// Nothing was posted to a slot of the [`Board`](crate::Board) in time.
     EmptySlot = 20: "nothing was posted to slot {a} of the board in time; check that some thread posts to every slot that is read",
 }
@@ -95,6 +95,11 @@ impl Fault {
     pub const fn kind(&self) -> FaultKind {
         self.kind
     }
+
+    /// The rank that did not come, after a [`Timeout`](FaultKind::Timeout).
+    pub fn missing_rank(&self) -> Option<u32> {
+        (self.kind == FaultKind::Timeout).then_some(self.details[0] as u32)
+    }
 }
 
 /// Reports to the sink that the host gave this module.
@@ -108,18 +113,50 @@ pub fn raise(kind: FaultKind, details: [u64; 2]) {
 ///
 /// `sink` is the address of a live [`FaultSink`].
 #[inline(always)]
-pub unsafe fn raise_to(sink: u64, kind: FaultKind, [a, b]: [u64; 2]) {
+pub unsafe fn raise_to(sink: u64, kind: FaultKind, details: [u64; 2]) {
+    // SAFETY: the same contract.
+    unsafe { record(sink, kind as u32, details, |_| {}) }
+}
+
+/// Fails the rank. If this is the first cause, `write_more` gets the address of its [`FaultRecord`].
+///
+/// # Safety
+///
+/// `sink` is the address of a live [`FaultSink`].
+#[inline(always)]
+pub unsafe fn record(sink: u64, kind: u32, [a, b]: [u64; 2], write_more: impl FnOnce(u64)) {
     // SAFETY: the sink is live and so is its record, which only the first thread to get here writes.
     unsafe {
         if !has_failed(sink) && memory::add_to_flag(sink + offset_of!(FaultSink, failed) as u64, 1) == 0 {
-            let record = memory::load_bits(sink + offset_of!(FaultSink, record) as u64, 8);
+            if has_record(sink) {
+                return;
+            }
+            let record = record_of(sink);
             memory::store_bits(record + offset_of!(FaultRecord, block) as u64, 4, Block::this().index().into());
             memory::store_bits(record + offset_of!(FaultRecord, details) as u64, 8, a);
             memory::store_bits(record + offset_of!(FaultRecord, details) as u64 + 8, 8, b);
+            write_more(record);
             memory::release_fence();
-            memory::store_flag(record + offset_of!(FaultRecord, kind) as u64, kind as u32);
+            memory::store_flag(record + offset_of!(FaultRecord, kind) as u64, kind);
         }
     }
+}
+
+#[inline(always)]
+unsafe fn record_of(sink: u64) -> u64 {
+    // SAFETY: the sink is live.
+    unsafe { memory::load_bits(sink + offset_of!(FaultSink, record) as u64, 8) }
+}
+
+/// Whether a cause is recorded. The host aborts by recording one, so this is a trip to its memory.
+///
+/// # Safety
+///
+/// `sink` is the address of a live [`FaultSink`].
+#[inline(always)]
+pub unsafe fn has_record(sink: u64) -> bool {
+    // SAFETY: the sink is live, and so is its record.
+    unsafe { memory::load_flag::<false>(record_of(sink) + offset_of!(FaultRecord, kind) as u64) != 0 }
 }
 
 /// # Safety

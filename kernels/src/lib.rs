@@ -52,6 +52,7 @@ mod checks;
 mod comm;
 mod coop;
 mod count;
+mod desk;
 mod element;
 #[cfg(feature = "entries")]
 #[doc(hidden)]

@@ -8,15 +8,15 @@ use crate::element::{Element, Form};
 use crate::lanes::{Arithmetic, Ordered};
 use crate::pack::Pack;
 
-/// How to combine elements: [`Sum`], [`Product`], [`Min`], [`Max`], [`SumInF32`], or any
-/// `Fn(T, T) -> T`.
+/// How to combine elements: [`Sum`], [`Product`], [`Min`], [`Max`], [`SumInF32`],
+/// [`SumOver`](crate::SumOver), or any `Fn(T, T) -> T`.
 ///
 /// A closure works in `T`, with no widening. It gets the result so far and then the next source,
 /// for sources 0, 1, 2 and so on, and it keeps whatever it has captured. It may be called more than
 /// once with the same values. With one source no operator runs, and the bits are copied.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a reduction operator for `{T}`",
-    note = "use Sum, Product, Min, Max, SumInF32 (fp8 only), or a closure such as `|a: {T}, b: {T}| ...`"
+    note = "use Sum, Product, Min, Max, SumInF32 (fp8 only), SumOver, or a closure such as `|a: {T}, b: {T}| ...`"
 )]
 pub trait Op<T>: Fold<T> {}
 
@@ -31,12 +31,12 @@ pub trait Fold<T> {
     fn finish(&self, result: Self::Accumulator) -> Pack;
 }
 
-/// Adds in the element's [wide type](Element). Any NaN gives NaN: in `f64` the last source's that
+/// Adds in the type that [`Element`] lists. Any NaN gives NaN: in `f64` the last source's that
 /// has one, and otherwise the GPU's one NaN, which has all bits set but the sign.
 #[derive(Clone, Copy, Debug)]
 pub struct Sum;
 
-/// Multiplies in the element's [wide type](Element). NaN is treated as by [`Sum`].
+/// Multiplies in the type that [`Element`] lists. NaN is treated as by [`Sum`].
 #[derive(Clone, Copy, Debug)]
 pub struct Product;
 

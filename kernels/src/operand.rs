@@ -1,6 +1,5 @@
 //! The ways to spell the sources or destinations of a call.
 
-use crate::Element;
 use crate::arch::thread;
 use crate::pointer::{Ordinary, Pointer, Writable};
 
@@ -108,26 +107,27 @@ impl<P: Pointer, F: Fn(u32) -> P> Operand for FromFn<F> {
 
 /// Evenly spaced buffers, from [`strided`] or [`strided_bytes`].
 #[derive(Clone, Copy, Debug)]
-pub struct Strided<T> {
-    base: *mut T,
+pub struct Strided<P> {
+    base: P,
     stride_bytes: u64,
     count: u32,
 }
 
-/// `count` buffers that start `stride` elements apart. This is what NCCL's code does with `displ`.
+/// `count` buffers that start `stride` elements apart, from a `*const T` or a `*mut T`. This is what
+/// NCCL's code does with `displ`.
 #[inline(always)]
-pub fn strided<T>(base: *mut T, stride: u64, count: u32) -> Strided<T> {
-    strided_bytes(base, stride * size_of::<T>() as u64, count)
+pub fn strided<P: Ordinary>(base: P, stride: u64, count: u32) -> Strided<P> {
+    strided_bytes(base, stride * size_of::<P::Element>() as u64, count)
 }
 
 /// `count` buffers that start `stride_bytes` apart. This is what NCCL's manual says of `displ`.
 #[inline(always)]
-pub fn strided_bytes<T>(base: *mut T, stride_bytes: u64, count: u32) -> Strided<T> {
+pub fn strided_bytes<P: Ordinary>(base: P, stride_bytes: u64, count: u32) -> Strided<P> {
     Strided { base, stride_bytes, count }
 }
 
-impl<T: Element> Operand for Strided<T> {
-    type Pointer = *mut T;
+impl<P: Ordinary> Operand for Strided<P> {
+    type Pointer = P;
 
     #[inline(always)]
     fn count(&self) -> u32 {
@@ -135,8 +135,8 @@ impl<T: Element> Operand for Strided<T> {
     }
 
     #[inline(always)]
-    fn get(&self, index: u32) -> *mut T {
-        (self.base as u64 + u64::from(index) * self.stride_bytes) as *mut T
+    fn get(&self, index: u32) -> P {
+        P::at(self.base.address() + u64::from(index) * self.stride_bytes)
     }
 
     #[inline(always)]

@@ -56,7 +56,9 @@ pub trait Store: Pointer {
 /// A pointer to one rank's memory.
 pub trait Ordinary: Pointer {
     /// Whether it is known to be in global memory, rather than shared or local.
-    const GLOBAL: bool = false;
+    const GLOBAL: bool;
+
+    fn at(address: u64) -> Self;
 }
 
 /// An ordinary pointer that may be written through.
@@ -110,7 +112,7 @@ impl<T> GlobalPtr<T> {
 }
 
 macro_rules! pointers {
-    ($($type:ty: |$pointer:ident| $address:expr, $from_address:expr;)*) => {$(
+    ($($type:ty: |$pointer:ident| $address:expr, $from_address:expr, global: $global:literal;)*) => {$(
         impl<T: Element> Pointer for $type {
             type Element = T;
 
@@ -122,22 +124,25 @@ macro_rules! pointers {
 
             #[inline(always)]
             fn pinned_at(self, offset: u64) -> Self {
-                $from_address(thread::pinned(self.address().wrapping_add(offset)))
+                Self::at(thread::pinned(self.address().wrapping_add(offset)))
+            }
+        }
+
+        impl<T: Element> Ordinary for $type {
+            const GLOBAL: bool = $global;
+
+            #[inline(always)]
+            fn at(address: u64) -> Self {
+                $from_address(address)
             }
         }
     )*};
 }
 
 pointers! {
-    *const T: |pointer| pointer as u64, |address| address as Self;
-    *mut T: |pointer| pointer as u64, |address| address as Self;
-    GlobalPtr<T>: |pointer| pointer.0, Self::new;
-}
-
-impl<T: Element> Ordinary for *const T {}
-impl<T: Element> Ordinary for *mut T {}
-impl<T: Element> Ordinary for GlobalPtr<T> {
-    const GLOBAL: bool = true;
+    *const T: |pointer| pointer as u64, |address| address as Self, global: false;
+    *mut T: |pointer| pointer as u64, |address| address as Self, global: false;
+    GlobalPtr<T>: |pointer| pointer.0, Self::new, global: true;
 }
 
 impl<T: Element> Writable for *mut T {}

@@ -95,6 +95,12 @@ impl<T> SymPtr<T> {
         self.offset
     }
 
+    /// The same place, as one of `U`s.
+    #[inline(always)]
+    pub const fn cast<U>(self) -> SymPtr<U> {
+        self.window().at_byte(self.offset)
+    }
+
     /// The place `count` elements further on.
     #[inline(always)]
     #[must_use]

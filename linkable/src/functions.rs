@@ -7,9 +7,9 @@ use symfuse_kernels::{Element, Team};
 use symfuse_kernels::{MultimemCopy, MultimemSum};
 
 use crate::loops::{Between, Route, Scope};
-use crate::operands::Spaced;
 #[cfg(not(symfuse_lacks = "multimem"))]
 use crate::operands::Switch;
+use crate::operands::{Members, Spaced};
 
 /// Defines functions, and a macro `$export!("TYPE", T)` that exports them for one type.
 macro_rules! functions {
@@ -39,7 +39,7 @@ functions!(ordinary<T: Element> {
         Spaced::<T>::peers(src, offset, team) => Spaced::one(dst);
     lsa_copy(src: *mut T, dst: u64, offset: u64, team: Team) = Spaced::one(src) => Spaced::<T>::peers(dst, offset, team);
     lsa_reduce_sum_copy(src: u64, src_offset: u64, src_team: Team, dst: u64, dst_offset: u64, dst_team: Team) =
-        Spaced::<T>::peers(src, src_offset, src_team) => Spaced::<T>::peers(dst, dst_offset, dst_team);
+        Members::<T>::of(src, src_offset, src_team) => Members::<T>::of(dst, dst_offset, dst_team);
     local_reduce_sum(sources: i32, src: *mut T, stride: u64, dst: *mut T) =
         Spaced::local(sources, src, stride) => Spaced::one(dst);
     local_copy(src: *mut T, destinations: i32, dst: *mut T, stride: u64) =

@@ -3,9 +3,9 @@
 
 use symfuse_kernels::*;
 
-use crate::operands::Spaced;
 #[cfg(not(symfuse_lacks = "multimem"))]
 use crate::operands::Switch;
+use crate::operands::{Members, Spaced};
 
 /// Who makes a call together.
 #[derive(Clone, Copy)]
@@ -89,6 +89,7 @@ macro_rules! routes {
 
 routes! {
     Element: Spaced.sources() => Spaced.destinations() by lsa_reduce_sum_copy;
+    Element: Members.peers() => Members.peers() by lsa_reduce_sum_copy;
 }
 
 #[cfg(not(symfuse_lacks = "multimem"))]

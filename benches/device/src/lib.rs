@@ -14,7 +14,7 @@ pub type CallArgs = (SymPtr<u8>, Team, SymPtr<u8>, Team, u64);
 
 #[inline(always)]
 fn own_share<T>(bytes: SymPtr<u8>, share: u64) -> SymPtr<T> {
-    bytes.window().at_byte(bytes.byte_offset()).add(u64::from(Block::this().index()) * share)
+    bytes.cast().add(u64::from(Block::this().index()) * share)
 }
 
 macro_rules! sum_copies {

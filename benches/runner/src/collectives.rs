@@ -151,8 +151,9 @@ impl Rank<'_> {
                 Kind::Collective(collective) => on.plan(collective, message.count() * size_of::<T>()),
                 Kind::SendRecv => None,
             };
-            let setting =
-                plan.map(|plan| format!("{:?} on {} blocks of {} threads", plan.algorithm, plan.blocks, plan.threads));
+            let setting = plan.map(|plan| {
+                format!("{:?} on {} blocks of {} threads", plan.algorithm, plan.blocks, plan.block_threads)
+            });
             let [sent, received] = message.lengths();
             self.time(contender, setting.unwrap_or_default(), message, [send.address(), recv.address()], || {
                 let (send, recv) = (send.slice(..sent)?, recv.slice_mut(..received)?);

@@ -146,6 +146,31 @@ fn bad_arguments_are_refused_and_nothing_is_written() {
 }
 
 #[test]
+fn a_mismatch_and_an_abort_are_statuses() {
+    let ran = World::cpu(2, &Options::new()).unwrap().each(|comm| {
+        let (mut rank, (buffer, data)) = (Foreign::new(comm, &CollectiveOptions::new())?, filled(comm, &[0i16; 2])?);
+        // SAFETY: the rank and the buffer outlive the calls.
+        unsafe {
+            symfuseAllReduce(data, data, 1 + comm.rank() as usize, INT16, SUM, &raw mut rank, null_mut());
+            buffer.read().unwrap_err();
+            assert_eq!(
+                [symfuseCommAbort(&raw mut rank), symfuseCommGetAsyncError(&raw mut rank)],
+                [SUCCESS, INVALID_USAGE]
+            );
+        }
+        assert!(last_error().contains("all_reduce(1 i16") && last_error().contains("all_reduce(2 i16"));
+        Ok(())
+    });
+    ran.unwrap();
+
+    let world = World::cpu(1, &Options::new()).unwrap();
+    let mut rank = Foreign::new(&world.ranks()[0], &CollectiveOptions::new()).unwrap();
+    // SAFETY: the rank outlives the calls.
+    let statuses = unsafe { [symfuseCommAbort(&raw mut rank), symfuseCommGetAsyncError(&raw mut rank)] };
+    assert!(statuses == [SUCCESS, INVALID_USAGE] && last_error().contains("was aborted"));
+}
+
+#[test]
 fn a_bad_set_up_is_refused() {
     let (mut comm, mut pretended, config) = (null_mut(), 0u64, Config { size: 12, ..Config::default() });
     let nccl = (&raw mut pretended).cast();

@@ -55,7 +55,7 @@ fn the_prototypes_are_the_functions() {
     let defined = functions! {
         symfuseGetVersion() symfuseGetErrorString(_) symfuseGetLastError()
         symfuseCommCreate(_ _ _) symfuseCommCreateAll(_ _ _ _) symfuseCommDestroy(_) symfuseCommGetAsyncError(_)
-        symfuseCommAddWindow(_ _ _ _) symfuseCommRemoveWindow(_ _)
+        symfuseCommAbort(_) symfuseCommAddWindow(_ _ _ _) symfuseCommRemoveWindow(_ _)
         symfuseAllReduce(_ _ _ _ _ _ _) symfuseBroadcast(_ _ _ _ _ _ _) symfuseReduce(_ _ _ _ _ _ _ _)
         symfuseAllGather(_ _ _ _ _ _) symfuseReduceScatter(_ _ _ _ _ _ _) symfuseAlltoAll(_ _ _ _ _ _)
         symfuseGather(_ _ _ _ _ _ _) symfuseScatter(_ _ _ _ _ _ _)

@@ -7,7 +7,6 @@ use symfuse_kernels::{
 use super::Norm;
 use super::rows::{ROW_SHARED_BYTES, normalise, own_tokens};
 use super::run::{Half, LANES, Run, Totals};
-use crate::typed;
 
 /// Each block takes whole rows. Their sums follow the rows' own shared memory.
 #[inline(always)]
@@ -82,7 +81,7 @@ unsafe fn push<T: Half>(
     [start, end]: [u32; 2],
     sums: *mut T,
 ) -> Result<(), Timeout> {
-    let input = typed::<T>(norm.input).add(start.into()).local();
+    let input = norm.input.cast::<T>().add(start.into()).local();
     let shots = if norm.shots == 1 { Shots::One } else { Shots::Two };
     // SAFETY: the caller's range is valid, and this is the group's first access.
     unsafe {

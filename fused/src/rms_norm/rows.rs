@@ -9,7 +9,7 @@ use symfuse_kernels::{
 
 use super::Norm;
 use super::run::{Half, LANES, Run, SEGMENT, Totals};
-use crate::{THREADS, meet_peers, typed};
+use crate::{THREADS, meet_peers};
 
 /// The most segments of a row that one warp holds.
 pub const SEGMENTS_PER_WARP: u32 = 8;
@@ -29,8 +29,8 @@ pub unsafe fn pulled<T: Half, const ALIGNED: bool>(comm: &DevComm, norm: Norm) -
     let first_owner = block.index() % ranks;
     let (own, runs) = ((team.rank() + ranks - first_owner) % ranks, (tokens.end - tokens.start) * warps);
     let [start, end] = [own, own + 1].map(|index| start_of_run(runs.min(index * share)));
-    let input = typed::<T>(norm.input).add(u64::from(tokens.start) * u64::from(norm.hidden) + u64::from(start));
-    let sums = typed::<T>(norm.sums).add(u64::from(block.index() * share * norm.per_warp * SEGMENT));
+    let input = norm.input.cast::<T>().add(u64::from(tokens.start) * u64::from(norm.hidden) + u64::from(start));
+    let sums = norm.sums.cast::<T>().add(u64::from(block.index() * share * norm.per_warp * SEGMENT));
     // SAFETY: the shares are disjoint, and the barrier is between their stores and their loads.
     unsafe {
         let mut barrier = meet_peers(comm)?;
@@ -56,7 +56,7 @@ pub unsafe fn pulled<T: Half, const ALIGNED: bool>(comm: &DevComm, norm: Norm) -
 #[inline(always)]
 pub unsafe fn paired<T: Half, const ALIGNED: bool>(comm: &DevComm, norm: Norm) -> Result<(), Timeout> {
     let tokens = own_tokens(&norm);
-    let input = typed::<T>(norm.input).add(u64::from(tokens.start) * u64::from(norm.hidden));
+    let input = norm.input.cast::<T>().add(u64::from(tokens.start) * u64::from(norm.hidden));
     let inputs = [0, 1].map(|rank| input.peer(comm, rank));
     // SAFETY: the blocks' tokens are disjoint, and the barriers fence the inputs off from the peer's other kernels.
     unsafe {
@@ -75,7 +75,7 @@ pub unsafe fn paired<T: Half, const ALIGNED: bool>(comm: &DevComm, norm: Norm) -
 #[inline(always)]
 pub unsafe fn local<T: Half, const ALIGNED: bool>(comm: &DevComm, norm: Norm) -> Result<(), Timeout> {
     let tokens = own_tokens(&norm);
-    let input = typed::<T>(norm.input).add(u64::from(tokens.start) * u64::from(norm.hidden)).local();
+    let input = norm.input.cast::<T>().add(u64::from(tokens.start) * u64::from(norm.hidden)).local();
     // SAFETY: the blocks' tokens are disjoint, each thread waits before its first load, and none waits for a peer.
     unsafe {
         let wait = || {

@@ -7,6 +7,7 @@ use cudarc::driver::CudaStream;
 use super::operand::{Buffer, Place};
 use super::operator::Reduction;
 use super::tracking::InUse;
+use crate::element::ElementType;
 use crate::error::require;
 use crate::gpu::Stream;
 use crate::rank::Rank;
@@ -60,7 +61,7 @@ pub(super) enum Buffers<'a> {
 pub(super) struct Call<'a> {
     pub kind: Kind,
     pub buffers: Buffers<'a>,
-    pub item_bytes: usize,
+    pub element: ElementType,
     pub reduction: Option<Reduction>,
     /// The root, or the peer.
     pub root: u32,
@@ -75,10 +76,19 @@ pub(super) struct Transfer {
     pub recv: Option<Place>,
     /// The bytes in a block.
     pub bytes: u64,
+    pub element: ElementType,
     pub reduction: Option<Reduction>,
     pub root: u32,
     /// Whether the side with one block is this rank's block of the other.
     pub in_place: bool,
+}
+
+impl Transfer {
+    /// A step between nodes.
+    pub fn along_a_rail(send: Place, recv: Place, bytes: u64, reduction: Option<Reduction>) -> Self {
+        let element = ElementType::of::<u8>();
+        Self { send: Some(send), recv: Some(recv), bytes, element, reduction, root: 0, in_place: false }
+    }
 }
 
 const NAMES: [&str; 2] = ["`send`", "`recv`"];
@@ -147,7 +157,7 @@ impl<'a> Call<'a> {
                 })?
             }
         };
-        Ok((items * self.item_bytes) as u64)
+        Ok((items * self.element.bytes) as u64)
     }
 
     pub fn is_tracked(&self) -> bool {
@@ -166,6 +176,7 @@ impl<'a> Call<'a> {
     ) -> Result<(Transfer, [Option<InUse<'b>>; 2])> {
         let (own, ranks) = (rank.properties.rank, rank.properties.size);
         let (blocks, uses, kind) = (self.blocks(ranks), self.uses(own), self.kind);
+        let element = self.element;
         let (reduction, root, in_place) = (self.reduction, self.root, matches!(self.buffers, Buffers::InPlace(_)));
         // In place, the side with one block starts this far into the other.
         let offsets = [0, 1].map(|side| if blocks[side] < blocks[1 - side] { u64::from(own) * bytes } else { 0 });
@@ -196,6 +207,6 @@ impl<'a> Call<'a> {
                 }
             }
         }
-        Ok((Transfer { send, recv, bytes, reduction, root, in_place }, guards))
+        Ok((Transfer { send, recv, bytes, element, reduction, root, in_place }, guards))
     }
 }

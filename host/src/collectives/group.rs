@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::call::Call;
 use super::{Calls, Collectives};
 use crate::error::require;
-use crate::world::on_threads;
+use crate::sync::on_threads;
 use crate::{Error, Result};
 
 /// Collects the calls that `record` makes, for any number of ranks, and enqueues them when it ends.

@@ -39,7 +39,7 @@ pub(super) fn connect_rail(lsa: &Lsa) -> Result<()> {
         for (collective, reduction) in
             [(Collective::AllReduce, Some(sum)), (Collective::ReduceScatter, Some(sum)), (Collective::AllGather, None)]
         {
-            let transfer = Transfer { send: Some(send), recv: Some(recv), bytes, reduction, root: 0, in_place: false };
+            let transfer = Transfer::along_a_rail(send, recv, bytes, reduction);
             // SAFETY: a slot holds a block for each node, and all ranks are here.
             unsafe { network::collective(&lsa.rank, Scope::Rail, collective, &transfer, None) }?;
         }
@@ -68,7 +68,7 @@ impl Moves<'_> {
             ))
         };
         let along_the_rail = |send: Place, recv: Place, bytes: u64| {
-            let transfer = Transfer { send: Some(send), recv: Some(recv), bytes, reduction, root: 0, in_place: false };
+            let transfer = Transfer::along_a_rail(send, recv, bytes, reduction);
             // SAFETY: see the module's contract. A rail's ranks have shares of one length.
             unsafe {
                 network::collective(&self.lsa.rank, Scope::Rail, collective, &transfer, self.stream)?;

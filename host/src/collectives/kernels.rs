@@ -10,7 +10,7 @@ use symfuse_kernels::entries::{self, Parts, Pull, Push};
 
 use super::operator::Reduction;
 use crate::rank::Rank;
-use crate::rendezvous::lock;
+use crate::sync::lock;
 use crate::{Args, Error, FUSED_PTX, Function, Ptx, READY_MADE_PTX, Result};
 
 /// What an entry's name is made of.
@@ -91,10 +91,13 @@ impl Kernels {
         let (kind, op, element) = name;
         // Wrapping sums and products have the same bits whatever the sign, so they share kernels.
         let shared = if matches!(op, "sum" | "product" | "scale") { &element.replace('i', "u") } else { element };
-        // Only the switch lacks any.
-        let kernel = entries::find(family.entries, &format!("symfuse_{kind}_{op}_{shared}")).ok_or_else(|| {
-            let lack = if op == "sum" { &format!("cannot add {element}") } else { "only sums" };
-            Error::Unsupported(format!("the switch {lack}; use the LSA algorithm"))
+        let entry = format!("symfuse_{kind}_{op}_{shared}");
+        let kernel = entries::find(family.entries, &entry).ok_or_else(|| {
+            Error::Unsupported(match (kind, op) {
+                ("multimem", "sum") => format!("the switch cannot add {element}; use the LSA algorithm"),
+                ("multimem", _) => "the switch only sums; use the LSA algorithm".to_owned(),
+                _ => format!("there is no kernel `{entry}`; use a wider type"),
+            })
         })?;
         let bound = threads.filter(|&threads| Some(threads) > kernel.max_threads());
         let function = Function::load_between_collectives(&self.rank, kernel, family.ptx, bound)?;

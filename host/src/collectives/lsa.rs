@@ -51,28 +51,25 @@ impl Lsa {
             let useful = if on_one_gpu { BLOCKS_FOR_ONE_GPU / ranks } else { BLOCKS_FOR_LINKS };
             (useful.min(gpu.multiprocessors_per_rank()), gpu.overlap().small_grid)
         });
-        // GPUs may differ, and all ranks need the same grid.
-        let least =
-            |own: u32| Ok::<_, Error>(rank.gather(CALL, Ok(own.into()))?.into_iter().min().unwrap_or(1).max(1) as u32);
-        let blocks = options.blocks.unwrap_or(least(fit)?);
-        let multiprocessors = least(rank.as_gpu().map_or(BLOCKS_FOR_CPU, |gpu| gpu.multiprocessors_per_rank()))?;
-        let limits = Limits {
-            ranks: properties.lsa_size,
-            on_one_gpu,
-            blocks,
-            push_blocks: blocks.min(least(small_grid)?),
-            multiprocessors,
-        };
+        let multiprocessors = rank.as_gpu().map_or(BLOCKS_FOR_CPU, |gpu| gpu.multiprocessors_per_rank());
+        let blocks = options.blocks.unwrap_or(fit);
+        let own = Limits { ranks: properties.lsa_size, on_one_gpu, blocks, push_blocks: small_grid, multiprocessors };
+        let limits @ Limits { blocks, .. } = shared_limits(rank, own)?;
 
         let pushes = matches!(algorithm, Algorithm::Lsa | Algorithm::OneShot | Algorithm::TwoShot);
         let mailboxes = if pushes { mailbox_threads(blocks, threads, ranks)? } else { 0 };
-        let requirements = Requirements::new(blocks)
+        let requirements = Requirements { has_desk: true, ..Requirements::new(blocks) }
             .multimem(algorithm == Algorithm::Multimem)
-            .mailboxes(mailboxes)
-            .board(if pushes { BOARD_SLOTS } else { 0 });
+            .mailbox_threads(mailboxes)
+            .board_slots(if pushes { BOARD_SLOTS } else { 0 });
+        let kernels = Kernels::new(rank.clone(), options.threads);
+        if matches!(properties.backend, Backend::Gpu { ranks_on_device: 2.., .. }) {
+            // It tells the peers when another kernel cannot be loaded.
+            rank.all_succeed(CALL, kernels.copy())?;
+        }
         Ok(Self {
             rank: rank.clone(),
-            kernels: Kernels::new(rank.clone(), options.threads),
+            kernels,
             staging: Staging::new(comm, options.staging_bytes)?,
             dev_comm: comm.device_communicator(requirements)?,
             options: options.algorithm(algorithm),
@@ -109,9 +106,11 @@ impl Lsa {
             self.kernels.scale(by.element)?.check(&self.dev_comm, grid)?;
         }
         if plan.pushes() {
-            return self.kernels.push(reduction)?.check(&self.dev_comm, grid);
-        }
-        if let Some(by) = reduction {
+            self.kernels.push(reduction)?.check(&self.dev_comm, grid)?;
+            if transfer.bytes > 0 {
+                return Ok(());
+            }
+        } else if let Some(by) = reduction {
             let (by, divides) = if self.nodes() > 1 { at_each_level(by) } else { (by, false) };
             if divides {
                 self.kernels.divide(by.element)?.check(&self.dev_comm, grid)?;
@@ -120,6 +119,14 @@ impl Lsa {
         }
         self.kernels.copy()?.check(&self.dev_comm, grid)
     }
+}
+
+/// GPUs may differ, and all ranks need the same grid.
+fn shared_limits(rank: &Rank, own: Limits) -> Result<Limits> {
+    let least =
+        |own: u32| Ok::<_, Error>(rank.gather(CALL, Ok(own.into()))?.into_iter().min().unwrap_or(1).max(1) as u32);
+    let (blocks, push_blocks) = (least(own.blocks)?, least(own.push_blocks.min(own.blocks))?);
+    Ok(Limits { blocks, push_blocks, multiprocessors: least(own.multiprocessors)?, ..own })
 }
 
 /// As many of a block's threads as the budget has room for.
@@ -137,6 +144,20 @@ fn mailbox_threads(blocks: u32, threads: u32, ranks: u32) -> Result<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{Options, World};
+
+    #[test]
+    fn ranks_with_different_gpus_pick_the_same_grid() {
+        let plans = World::cpu(3, &Options::new()).unwrap().each(|comm| {
+            let multiprocessors = [132, 20, 78][comm.rank() as usize];
+            let (blocks, push_blocks) = (multiprocessors.min(BLOCKS_FOR_LINKS), multiprocessors / 2);
+            let own = Limits { ranks: 3, on_one_gpu: false, blocks, push_blocks, multiprocessors };
+            let (limits, options) = (shared_limits(&comm.rank, own)?, CollectiveOptions::new());
+            let blocks = |bytes| tuning::plan(&options, limits, Collective::AllReduce, bytes).blocks;
+            Ok([blocks(64 << 10), blocks(1 << 30), limits.multiprocessors])
+        });
+        assert_eq!(plans.unwrap(), [[10, 20, 20]; 3]);
+    }
 
     #[test]
     fn mailboxes_shrink_to_stay_within_their_budget() {

@@ -8,6 +8,7 @@ use super::call::{Buffers, Call, Collective, Kind};
 use super::group::Group;
 use super::operator::Reduction;
 use super::{Collectives, Input, Operator, Output};
+use crate::element::ElementType;
 use crate::gpu::Stream;
 use crate::{Plain, Result};
 
@@ -57,9 +58,9 @@ impl fmt::Debug for Calls<'_, '_> {
     }
 }
 
-fn describe<'a, T>(kind: Kind, buffers: Buffers<'a>, reduction: Option<Reduction>, root: u32) -> Call<'a> {
+fn describe<'a, T: Plain>(kind: Kind, buffers: Buffers<'a>, reduction: Option<Reduction>, root: u32) -> Call<'a> {
     const { assert!(size_of::<T>() > 0, "an element needs a size") };
-    Call { kind, buffers, item_bytes: size_of::<T>(), reduction, root, stream: None }
+    Call { kind, buffers, element: ElementType::of_plain::<T>(), reduction, root, stream: None }
 }
 
 fn apart<'a, T>(send: Option<Input<'a, T>>, recv: Option<Output<'a, T>>) -> Buffers<'a> {
@@ -159,7 +160,7 @@ operations! {
         Kind::Collective(Collective::Scatter), in_place(data.into()), None, root;
 
     /// Sends to `peer`, which receives as many elements. A send ends only with its receive, so a
-    /// rank that does both puts them in a [`group`](crate::group). On a GPU, NCCL does it, with no timeout.
+    /// rank that does both puts them in a [`group`](crate::group). On a GPU, NCCL does it.
     fn send(send: impl Into<Input<'a, T>>, peer: u32) = Kind::Send, apart(Some(send.into()), None), None, peer;
 
     /// Receives what `peer` sends.

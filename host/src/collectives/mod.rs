@@ -14,6 +14,7 @@ mod network;
 mod operand;
 mod operator;
 mod options;
+mod pipeline;
 mod relay;
 mod staging;
 mod stand_in;
@@ -25,7 +26,7 @@ use std::sync::{Arc, Mutex};
 
 pub use call::Collective;
 use call::{Call, Kind, Transfer};
-pub use fused::{Gradient, NormElement, Normed};
+pub use fused::{NormElement, Normed, ScaledElement};
 pub use group::{Group, group};
 use lsa::Lsa;
 pub use methods::Calls;
@@ -33,14 +34,15 @@ use network::Scope;
 pub use operand::{Input, Output};
 pub use operator::{Average, Operator, PreMulSum, ReduceOp};
 pub use options::{Algorithm, CollectiveOptions};
-use staging::Pipeline;
+use pipeline::Pipeline;
 use tracking::tracking_stream;
 pub use tuning::Plan;
 
 use crate::gpu::Stream;
 use crate::rank::Rank;
-use crate::rendezvous::lock;
-use crate::{Communicator, Grid, Result};
+use crate::signature::ALGORITHMS;
+use crate::sync::lock;
+use crate::{Communicator, Error, Grid, Result};
 
 const CALL: &str = "Collectives::new";
 
@@ -48,8 +50,9 @@ const CALL: &str = "Collectives::new";
 ///
 /// All ranks make the same calls in the same order, with the same types, lengths, operators and
 /// roots. Where one passes a symmetric buffer, all pass the same part of the same buffer; the one
-/// buffer of an in-place call counts, on every rank. A buffer of `n` blocks is cut into `n` equal
-/// parts, one for each rank.
+/// buffer of an in-place call counts, on every rank. Ranks of a node that disagree fail with
+/// [`Error::RanksDisagree`], before any touches a peer's buffer. A buffer
+/// of `n` blocks is cut into `n` equal parts, one for each rank.
 ///
 /// Calls only enqueue, and the first one of each kind and type loads its kernels. They can be
 /// [captured](Communicator::capture), except for a first one that has NCCL connect the ranks.
@@ -83,7 +86,7 @@ impl Collectives {
         let is_one_rail = properties.lsa_size == 1 && properties.size > 1 && options.algorithm == Algorithm::Lsa;
         let is_left_to_nccl = is_one_rail || options.or_nccl && !properties.device_api;
         let algorithm = if is_left_to_nccl { Algorithm::Nccl } else { options.algorithm };
-        rank.agree(CALL, "the algorithm's code", Ok(algorithm as u64))?;
+        rank.agree_on_one_of(CALL, "the algorithm", algorithm as usize, &ALGORITHMS)?;
         let lsa = (algorithm != Algorithm::Nccl).then(|| Lsa::new(comm, options).map(Box::new)).transpose();
         let lsa = rank.all_succeed(CALL, lsa)?;
         if let Some(lsa) = lsa.as_deref().filter(|lsa| lsa.nodes() > 1) {
@@ -153,29 +156,39 @@ impl Collectives {
             let (kind, other_stream) = (call.kind, call.stream);
             let tracking = tracking_stream(call.is_tracked(), other_stream, own_stream.as_deref())?;
             let (transfer, guards) = call.acquire(&self.rank, *bytes, tracking)?;
-            self.admit(kind, &transfer)?;
+            self.admit(kind, &transfer).map_err(|error| self.explain(error, kind, &transfer))?;
             let Kind::Collective(collective) = kind else {
                 messages.push((kind, transfer, other_stream));
                 in_use.push(guards);
                 continue;
             };
             // SAFETY: the call is checked, and a buffer's memory is released only after its stream's work.
-            self.in_order(other_stream, || unsafe {
+            self.in_order(other_stream, true, || unsafe {
                 match self.lsa_for(collective) {
                     Some(lsa) => Pipeline::new(lsa, collective, &transfer, other_stream).run(),
                     None => network::collective(&self.rank, Scope::World, collective, &transfer, other_stream),
                 }
             })?;
-            gpu.inspect(|gpu| gpu.count_collective());
         }
         // SAFETY: as above.
         if messages.is_empty() { Ok(()) } else { unsafe { network::exchange(&self.rank, &messages) } }
     }
 
-    fn in_order(&self, stream: Option<Stream<'_>>, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn explain(&self, error: Error, kind: Kind, transfer: &Transfer) -> Error {
+        let Kind::Collective(collective) = kind else { return error };
+        let Some(lsa) = self.lsa_for(collective) else { return error };
+        Pipeline::new(lsa, collective, transfer, None).moves.explain(error)
+    }
+
+    fn in_order(
+        &self,
+        stream: Option<Stream<'_>>,
+        has_peers: bool,
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let Some(gpu) = self.rank.as_gpu() else { return enqueue() };
         gpu.order_before(stream)?;
-        enqueue().and(gpu.order_after(stream))
+        if has_peers { gpu.in_collective(enqueue) } else { enqueue() }.and(gpu.order_after(stream))
     }
 }
 

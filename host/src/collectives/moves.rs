@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use bytemuck::must_cast;
+use symfuse_kernels::abi::Signature;
 use symfuse_kernels::entries::{EVERY_RANK, FENCED, Parts, Pull, Push, SHARED, TO_ALL};
 use symfuse_kernels::{SymPtr, Team, Window, abi};
 
@@ -35,6 +36,7 @@ pub(super) struct Moves<'a> {
     pub lsa: &'a Lsa,
     pub plan: Plan,
     pub stream: Option<Stream<'a>>,
+    pub signature: Signature,
     pub reduction: Option<Reduction>,
     pub root: u32,
 }
@@ -81,13 +83,37 @@ pub(super) fn parts(
 
 impl<'a> Moves<'a> {
     /// For copies around a kernel of another kind, with the grid of a pull of `collective`.
-    pub fn local(lsa: &'a Lsa, collective: Collective, bytes: u64, stream: Option<Stream<'a>>) -> Self {
+    pub fn local(
+        lsa: &'a Lsa,
+        collective: Collective,
+        bytes: u64,
+        stream: Option<Stream<'a>>,
+        signature: Signature,
+    ) -> Self {
         let plan = tuning::plan(&lsa.options.algorithm(Algorithm::Pull), lsa.limits, collective, bytes);
-        Self { lsa, plan, stream, reduction: None, root: 0 }
+        Self { lsa, plan, stream, signature, reduction: None, root: 0 }
     }
 
     pub fn prepare_copy(&self) -> Result<()> {
         self.lsa.kernels.copy()?.check(&self.lsa.dev_comm, self.plan.grid())
+    }
+
+    /// All that an empty call does. Otherwise a peer whose call is not empty would be paired with this rank's next.
+    pub fn meet_peers(&self) -> Result<()> {
+        // SAFETY: it copies nothing.
+        unsafe { self.copy_between_barriers(0, 0, 0..0) }
+    }
+
+    /// If a kernel could not be loaded because a rank on the same GPU is in another call, one that is
+    /// loaded takes this call's signature to the peers. All ranks then fail, and can tell both sides.
+    pub fn explain(&self, error: Error) -> Error {
+        if !matches!(error, Error::RanksDisagree(_)) {
+            return error;
+        }
+        let unmatched = Signature { hash: (self.signature.hash ^ 2).max(1), ..self.signature };
+        let met = Self::local(self.lsa, Collective::AllGather, 0, None, unmatched).meet_peers();
+        let found = met.and_then(|()| self.lsa.rank.synchronize()).err();
+        found.filter(|found| matches!(found, Error::RanksDisagree(_))).unwrap_or(error)
     }
 
     /// Copies `blocks` blocks, or multiplies them by `scalar`, with no peer involved.
@@ -215,12 +241,7 @@ impl<'a> Moves<'a> {
 
     pub unsafe fn launch_with<A: Args>(&self, function: &Function<A>, grid: Grid, args: A) -> Result<()> {
         // SAFETY: see the module's contract. The caller has ordered the streams.
-        unsafe {
-            match self.stream {
-                Some(stream) => function.launch_in(stream, &self.lsa.dev_comm, grid, args),
-                None => function.launch(&self.lsa.dev_comm, grid, args),
-            }
-        }
+        unsafe { function.launch_signed(self.stream, &self.lsa.dev_comm, self.signature, grid, args) }
     }
 
     fn count(&self, bytes: u64) -> u64 {

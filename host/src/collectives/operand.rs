@@ -10,6 +10,7 @@ use symfuse_kernels::SymPtr;
 use super::tracking::{InUse, Tracker};
 use crate::error::require;
 use crate::rank::Rank;
+use crate::signature::Spot;
 use crate::{Plain, Result, SymBuffer, SymView, SymViewMut};
 
 /// A buffer to read: a [`SymBuffer`] or a view of one, or a cudarc slice or view.
@@ -60,13 +61,13 @@ pub(super) struct Place {
     pub address: u64,
     /// The same memory through its window, if peers may use it there.
     pub shared: Option<SymPtr<u8>>,
+    /// That window's number.
+    pub window: u32,
 }
 
 impl<'a> Buffer<'a> {
     fn in_window<T: Plain>(view: SymView<'a, T>, tracker: Option<Tracker<'a>>) -> Self {
-        let place = view.sym_ptr();
-        let shared = Some(place.window().at_byte(place.byte_offset())).filter(|_| !view.is_staged());
-        Self { tracker, ..Self::at(view.rank(), Place { address: view.address(), shared }, view.len()) }
+        Self { tracker, ..Self::at(view.rank(), Place::of(view), view.len()) }
     }
 
     pub fn at(rank: &'a Arc<Rank>, place: Place, len: usize) -> Self {
@@ -108,7 +109,7 @@ impl<'a> Buffer<'a> {
     ) -> Result<(Place, Option<InUse<'b>>)> {
         let tracked = self.tracker.as_mut().zip(rank.as_gpu());
         let (address, in_use) = tracked.map_or(Ok((0, None)), |(tracker, gpu)| tracker.acquire(gpu, stream))?;
-        Ok((self.placed.as_ref().map_or(Place { address, shared: None }, |placed| placed.place), in_use))
+        Ok((self.placed.as_ref().map_or(Place::plain(address), |placed| placed.place), in_use))
     }
 
     pub fn home(&self) -> Option<&Arc<CudaStream>> {
@@ -117,6 +118,21 @@ impl<'a> Buffer<'a> {
 }
 
 impl Place {
+    pub fn plain(address: u64) -> Self {
+        Self { address, shared: None, window: 0 }
+    }
+
+    pub fn of<T: Plain>(view: SymView<'_, T>) -> Self {
+        let shared = (!view.is_staged()).then(|| view.sym_ptr().cast());
+        Self { address: view.address(), shared, window: view.window_number() }
+    }
+
+    /// What the ranks compare. `drift` is how far past rank 0's place it lies by design, if it does.
+    pub fn spot(self, drift: Option<u64>) -> Spot {
+        let offset = |place: SymPtr<u8>| place.byte_offset() - drift.unwrap_or(0);
+        self.shared.map_or(Spot::PLAIN, |place| Spot::in_window(self.window, offset(place), drift.is_some()))
+    }
+
     /// The starts of two ranges, for each pairing of their mappings in which they overlap. Only unsafe
     /// code can make two buffers of one memory, as from a pointer into a window.
     pub fn overlaps(self, bytes: u64, other: Self, other_bytes: u64) -> impl Iterator<Item = [u64; 2]> {
@@ -127,7 +143,7 @@ impl Place {
 
     /// The place `bytes` further on.
     pub fn at(self, bytes: u64) -> Self {
-        Self { address: self.address + bytes, shared: self.shared.map(|place| place.add(bytes)) }
+        Self { address: self.address + bytes, shared: self.shared.map(|place| place.add(bytes)), ..self }
     }
 
     /// The address for a kernel that also reaches the buffer through its window: one kernel uses one mapping.
@@ -202,8 +218,8 @@ mod tests {
 
     #[test]
     fn an_overlap_is_found_through_either_mapping() {
-        let window = Place { address: 1000, shared: Some(alone(5000)) };
-        let plain = |address| Place { address, shared: None };
+        let window = Place { address: 1000, shared: Some(alone(5000)), window: 0 };
+        let plain = Place::plain;
         for (address, found) in
             [(990, None), (991, Some(1000)), (1099, Some(1000)), (1100, None), (5099, Some(5000)), (5100, None)]
         {

@@ -18,7 +18,7 @@ pub enum Algorithm {
     Pull,
     /// The NVLink switch adds and copies. It does only all-reduces that sum, in no stated order.
     Multimem,
-    /// NCCL's own collectives, with its rounding, grids and lack of a timeout. They need no device
+    /// NCCL's own collectives, with its rounding and grids, and no check that the ranks agree. They need no device
     /// API. They may wait on the host, so each rank needs a thread of its own, or a
     /// [`group`](crate::group). The CPU back end has a stand-in for them.
     Nccl,
@@ -46,10 +46,10 @@ impl CollectiveOptions {
         Self { algorithm, ..self }
     }
 
-    /// Takes [`Algorithm::Nccl`] where there is no device API support, instead of
+    /// Whether to take [`Algorithm::Nccl`] where there is no device API support, instead of
     /// failing. [`Collectives::algorithm`](crate::Collectives::algorithm) tells which it was.
-    pub fn or_nccl(self) -> Self {
-        Self { or_nccl: true, ..self }
+    pub fn or_nccl(self, or_nccl: bool) -> Self {
+        Self { or_nccl, ..self }
     }
 
     /// Launches this many blocks on each rank, whatever the size.

@@ -31,7 +31,7 @@ impl Moves<'_> {
             }
             let is_there = from.local() == to.local() as u64;
             in_steps(bytes, u64::MAX, |_, ahead, behind| match self.is_root() {
-                true if is_there => self.copy_between_barriers(0, 0, 0..0),
+                true if is_there => self.meet_peers(),
                 true => {
                     self.copy_between_barriers(from.local() + ahead.start, to.add(ahead.start).local() as u64, ahead)
                 }

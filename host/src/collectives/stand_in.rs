@@ -29,7 +29,7 @@ pub(super) unsafe fn collective(
     let fold = move |op: ReduceOp, element: &str, sources: &[Vec<u8>]| {
         fold_on_host(op.name(), element, sources).ok_or_else(|| format!("NCCL cannot reduce {element}"))
     };
-    cpu.run(move |post| {
+    cpu.run(move |post, health| {
         let has_blocks = collective.blocks(size)[0] > 1;
         for (send, (index, peer)) in send.into_iter().cycle().zip(ranks(1)) {
             // SAFETY: see the module's contract.
@@ -41,7 +41,8 @@ pub(super) unsafe fn collective(
             post.send([own, peer], block);
         }
         let Some(recv) = recv else { return Ok(()) };
-        let blocks = ranks(0).map(|(_, peer)| post.recv([peer, own], bytes, timeout)).collect::<Result<Vec<_>, _>>()?;
+        let blocks =
+            ranks(0).map(|(_, peer)| post.recv([peer, own], bytes, timeout, health)).collect::<Result<Vec<_>, _>>()?;
         let result = reduction.map_or_else(|| Ok(blocks.concat()), |by| fold(by.op, by.element, &blocks))?;
         // SAFETY: see the module's contract.
         unsafe { write(recv, &result) };
@@ -53,13 +54,13 @@ pub(super) unsafe fn exchange(rank: &Rank, cpu: &cpu::Device, messages: &[Messag
     let (own, timeout) = (rank.properties.rank, rank.timeout);
     let mut messages: Vec<_> = messages.iter().map(|&(kind, transfer, _)| (kind, transfer)).collect();
     messages.sort_by_key(|&(kind, _)| kind == Kind::Recv);
-    cpu.run(move |post| {
+    cpu.run(move |post, health| {
         for &(_, Transfer { send, recv, bytes, root: peer, .. }) in &messages {
             // SAFETY: see the module's contract.
             unsafe {
                 send.inspect(|&send| post.send([own, peer], read(send, bytes)));
                 if let Some(recv) = recv {
-                    write(recv, &post.recv([peer, own], bytes, timeout)?);
+                    write(recv, &post.recv([peer, own], bytes, timeout, health)?);
                 }
             }
         }

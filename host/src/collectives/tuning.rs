@@ -42,7 +42,7 @@ pub struct Plan {
     /// The blocks on each rank.
     pub blocks: u32,
     /// The threads in each block.
-    pub threads: u32,
+    pub block_threads: u32,
 }
 
 /// What all ranks have agreed on.
@@ -63,7 +63,7 @@ impl Plan {
     }
 
     pub(super) fn grid(self) -> Grid {
-        Grid::new(self.blocks, self.threads)
+        Grid::new(self.blocks, self.block_threads)
     }
 }
 
@@ -99,5 +99,5 @@ pub fn plan(options: &CollectiveOptions, limits: Limits, collective: Collective,
     let blocks = options.blocks.unwrap_or(useful.div_ceil(options.threads.unwrap_or(SMALL_BLOCK)).clamp(1, max_blocks));
     let threads =
         options.threads.unwrap_or(useful.div_ceil(blocks).clamp(SMALL_BLOCK, max_threads).next_multiple_of(WARP));
-    Plan { algorithm, blocks, threads }
+    Plan { algorithm, blocks, block_threads: threads }
 }

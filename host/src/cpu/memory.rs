@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
-use crate::rendezvous::lock;
+use crate::sync::lock;
 use crate::{Error, Result};
 
 /// Each rank's slot is 64 GiB of address space. Only touched pages take memory.

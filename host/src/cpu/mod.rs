@@ -16,8 +16,9 @@ use symfuse_kernels::abi;
 use crate::buffer::Registration;
 use crate::dev_comm::Resources;
 use crate::error::require;
+use crate::health::Health;
 use crate::rank::{Lease, Rank};
-use crate::rendezvous::lock;
+use crate::sync::lock;
 use crate::{Backend, Error, Grid, Properties, Requirements, Result};
 
 pub(crate) struct Device {
@@ -57,8 +58,12 @@ impl Device {
         }
     }
 
-    pub fn fault_record(&self) -> Result<abi::FaultRecord> {
-        self.stream.status.fault_record()
+    pub fn health(&self) -> Health<'_> {
+        self.stream.status.health()
+    }
+
+    pub fn check_health(&self) -> Result<()> {
+        self.stream.status.check_health()
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -76,9 +81,10 @@ impl Device {
     }
 
     /// Enqueues work that is no kernel. The stream keeps the windows alive for it.
-    pub fn run(&self, chore: impl Fn(&Post) -> Result<(), String> + Send + Sync + 'static) -> Result<()> {
+    pub fn run(&self, chore: impl Fn(&Post, Health<'_>) -> Result<(), String> + Send + Sync + 'static) -> Result<()> {
         let (stream, post) = (self.stream.clone(), self.post.clone());
-        let chore: Chore = Arc::new(move || chore(&post));
+        let status = stream.status.clone();
+        let chore: Chore = Arc::new(move || chore(&post, status.health()));
         self.enqueue(Box::new(move || stream.run(chore.clone())))
     }
 
@@ -118,6 +124,7 @@ impl Device {
             window,
             address: window.base_of(window.lsa_rank),
             nccl_window: None,
+            number: 0,
             _lease: Lease::Cpu(extent),
         })
     }

@@ -2,9 +2,13 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::rendezvous::lock;
+use crate::health::Health;
+use crate::sync::lock;
+
+/// How often a receive looks for an abort.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub struct Post {
@@ -19,11 +23,19 @@ impl Post {
         self.delivered.notify_all();
     }
 
-    pub fn recv(&self, route @ [sender, receiver]: [u32; 2], bytes: u64, timeout: Duration) -> Result<Vec<u8>, String> {
-        let waited = self.delivered.wait_timeout_while(lock(&self.messages), timeout, |messages| {
-            messages.get(&route).is_none_or(VecDeque::is_empty)
-        });
-        match waited.unwrap_or_else(PoisonError::into_inner).0.get_mut(&route).and_then(VecDeque::pop_front) {
+    pub fn recv(
+        &self,
+        route @ [sender, receiver]: [u32; 2],
+        bytes: u64,
+        timeout: Duration,
+        health: Health<'_>,
+    ) -> Result<Vec<u8>, String> {
+        let (start, mut messages) = (Instant::now(), lock(&self.messages));
+        while messages.get(&route).is_none_or(VecDeque::is_empty) && start.elapsed() < timeout && health.check().is_ok()
+        {
+            messages = self.delivered.wait_timeout(messages, BETWEEN_LOOKS).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        match messages.get_mut(&route).and_then(VecDeque::pop_front) {
             Some(message) if message.len() as u64 == bytes => Ok(message),
             Some(message) => Err(format!(
                 "rank {sender} sent {} bytes and rank {receiver} receives {bytes}; they must match",

@@ -9,7 +9,8 @@ use symfuse_kernels::abi::{FaultRecord, FaultSink};
 use symfuse_kernels::simulator::{Launch, Machine, Simulator};
 
 use super::memory::{Memory, STRIDE};
-use crate::rendezvous::lock;
+use crate::health::Health;
+use crate::sync::lock;
 use crate::{Error, Grid, Result};
 
 /// What a rank has moved across what would be links between GPUs, barrier flags included.
@@ -36,6 +37,7 @@ pub struct Status {
     /// Kernels write these two through raw addresses.
     sink: [AtomicU64; size_of::<FaultSink>() / 8],
     record: [AtomicU64; size_of::<FaultRecord>() / 8],
+    rank: u32,
     failure: OnceLock<String>,
     pub traffic: Mutex<Traffic>,
 }
@@ -45,14 +47,15 @@ impl Status {
         self.sink.as_ptr() as u64
     }
 
-    pub fn fault_record(&self) -> Result<FaultRecord> {
+    pub fn health(&self) -> Health<'_> {
         // SAFETY: the record lives as long as `self`.
-        let record = unsafe { crate::rank::read_fault_record(self.record.as_ptr().cast()) };
-        // A fault that came first is the cause of whatever failed after it.
-        match self.failure.get() {
-            Some(failure) if record.kind == 0 => Err(Error::Simulator(failure.clone())),
-            _ => Ok(record),
-        }
+        unsafe { Health::at(self.record.as_ptr().cast(), self.rank) }
+    }
+
+    /// A fault that came first is the cause of whatever failed after it.
+    pub fn check_health(&self) -> Result<()> {
+        self.health().check()?;
+        self.failure.get().map_or(Ok(()), |failure| Err(Error::Simulator(failure.clone())))
     }
 }
 
@@ -69,7 +72,7 @@ impl Stream {
     /// The thread ends when the last clone is gone and the queue is empty. Each launch holds all
     /// the memory it may touch, so nobody needs to wait for that.
     pub fn spawn(memory: Arc<Memory>, rank: u32, node_size: u32) -> Result<Self> {
-        let status = Arc::new(Status::default());
+        let status = Arc::new(Status { rank, ..Status::default() });
         let sink = FaultSink { failed: 0, reserved: 0, record: status.record.as_ptr() as u64 };
         for (word, value) in status.sink.iter().zip(bytemuck::must_cast::<_, [u64; 2]>(sink)) {
             word.store(value, Ordering::Relaxed);

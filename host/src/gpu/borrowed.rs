@@ -9,7 +9,7 @@ use symfuse_kernels::abi;
 
 use super::{Device, check_sharing, driver};
 use crate::error::require;
-use crate::nccl::{Comm, Nccl};
+use crate::nccl::{Comm, FIRST_WITH_WINDOW_FLAGS, Nccl, WINDOW_FLAGS_OFFSET, WINDOW_GIN_ONLY};
 use crate::{Error, Options, Properties, Result};
 
 impl Device {
@@ -43,6 +43,12 @@ impl Device {
         mem::forget(self);
     }
 
+    /// Fails if NCCL's own work has, on the communicator or on the parts that its owner cannot ask.
+    pub fn check_nccl(&self) -> Result<()> {
+        let _context = self.enter()?;
+        self.member().with_comm(|comm| comm.check_state())
+    }
+
     /// Waits for every kernel on the GPU.
     pub fn quiesce(&self) -> Result<()> {
         self.member().quiesce()
@@ -67,10 +73,14 @@ impl Device {
             registered == address,
             "`memory` is {address:#x} and the window was registered at {registered:#x}; pass that address"
         );
-        let mut raw = [abi::NcclWindow::zeroed()];
-        // SAFETY: a window's handle is the device address of this struct.
-        unsafe { self.read(handle, &mut raw) }?;
-        let [raw] = raw;
+        let (mut raw, mut flags) = ([abi::NcclWindow::zeroed()], [0u32]);
+        // SAFETY: a window's handle is the device address of this struct, which goes on in every version.
+        unsafe { self.read(handle, &mut raw).and(self.read(handle + WINDOW_FLAGS_OFFSET, &mut flags)) }?;
+        let ([raw], [flags]) = (raw, flags);
+        require!(
+            self.member().nccl.version < FIRST_WITH_WINDOW_FLAGS || flags & WINDOW_GIN_ONLY == 0,
+            "`window` is not mapped on the peers; register it without NCCL_WIN_GIN_ONLY"
+        );
         require!(
             [raw.world_rank, raw.lsa_rank] == [properties.rank, properties.lsa_rank],
             "`window` is of rank {} and this is rank {}; pass this rank's own",

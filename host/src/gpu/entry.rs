@@ -59,8 +59,11 @@ impl Entry {
             }
             let (variable, _) = result::module::get_global(entry.module, FAULT_SINK_SYMBOL.to_owned())?;
             let address = [member.sink.address];
-            result::memcpy_htod_async(variable, &address, stream.cu_stream())?;
-            stream.synchronize()?;
+            // A capture on another stream of this thread would forbid the wait.
+            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            sys::cuThreadExchangeStreamCaptureMode(&raw mut mode).result()?;
+            let copied = result::memcpy_htod_async(variable, &address, stream.cu_stream()).and(stream.synchronize());
+            sys::cuThreadExchangeStreamCaptureMode(&raw mut mode).result().and(copied)?;
         }
         Ok(entry)
     }

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result, sys};
 use symfuse_kernels::abi::{FaultRecord, FaultSink};
@@ -12,10 +12,13 @@ use symfuse_kernels::abi::{FaultRecord, FaultSink};
 use super::GpuInfo;
 use super::entry::Entry;
 use super::overlap::Overlap;
+use crate::health::Health;
 use crate::nccl::{Comm, Nccl, RawDevComm};
-use crate::rendezvous::lock;
-use crate::world::on_threads;
+use crate::sync::{lock, on_threads, within};
 use crate::{Error, Result};
+
+/// How long after its own deadline a kernel of ours is given to end, and to name the missing rank.
+const GRACE: Duration = Duration::from_millis(200);
 
 /// Something that kernels may still be using when its owner is dropped.
 pub(super) enum Resource {
@@ -36,21 +39,25 @@ pub(super) struct Member {
     pub nccl: &'static Nccl,
     pub context: Arc<CudaContext>,
     pub info: GpuInfo,
+    rank: u32,
     pub ranks_on_device: u32,
     pub overlap: Overlap,
     pub stream: Mutex<Arc<CudaStream>>,
     pub idle_stream: Arc<CudaStream>,
     /// The end of the last call on another stream, until the rank's own stream waits for it.
     pub elsewhere: Mutex<Option<CudaEvent>>,
-    /// How many collectives it has enqueued.
+    /// How many collectives it has begun to enqueue, and how many it has enqueued.
+    pub collectives_begun: Mutex<u64>,
     pub collectives: AtomicU64,
     comm: Mutex<Result<Comm>>,
     /// Why the communicator had to be aborted, which also unmapped its windows. A borrowed one is
-    /// only left alone from then on.
+    /// only left alone from then on, and its parts are aborted.
     pub aborted: Arc<OnceLock<Error>>,
     is_borrowed: bool,
     /// Whether NCCL's own kernels, which have no deadline, may be in the stream.
     pub has_run_nccl: AtomicBool,
+    /// Whether they may be in a graph.
+    pub has_ever_run_nccl: AtomicBool,
     timeout: Duration,
     pub sink: Sink,
     /// Dropped by their owners, in the order in which they must be released.
@@ -67,16 +74,19 @@ impl Member {
         let stream = context.new_stream()?;
         Ok(Self {
             nccl: comm.nccl,
+            rank: comm.teams().0.rank(),
             overlap: Overlap::new(info.multiprocessors, ranks_on_device),
             sink: Sink::new(&stream)?,
             stream: Mutex::new(stream),
             idle_stream: context.new_stream()?,
             elsewhere: Mutex::default(),
+            collectives_begun: Mutex::default(),
             collectives: AtomicU64::new(0),
             aborted: comm.loan.as_ref().map(|loan| loan.given_up.clone()).unwrap_or_default(),
             is_borrowed: comm.loan.is_some(),
             comm: Mutex::new(Ok(comm)),
             has_run_nccl: AtomicBool::new(false),
+            has_ever_run_nccl: AtomicBool::new(false),
             timeout,
             retired: Mutex::default(),
             context,
@@ -102,20 +112,41 @@ impl Member {
         Ok(stream)
     }
 
-    /// Waits for the stream. At the timeout it aborts the communicator, which ends NCCL's kernels.
+    pub fn health(&self) -> Health<'_> {
+        // SAFETY: the record lives as long as the sink.
+        unsafe { Health::at(self.sink.record as *const FaultRecord, self.rank) }
+    }
+
+    /// Waits for the stream. At the timeout, or once the rank has failed, it ends NCCL's kernels by
+    /// aborting the communicator.
     pub fn await_nccl(&self, call: &'static str) -> Result<()> {
         let (done, start) = (self.settled_stream()?.record_event(None)?, Instant::now());
+        let mut limit = self.timeout.saturating_add(GRACE);
         while !done.try_is_complete()? {
-            if start.elapsed() > self.timeout {
-                let late = self.aborted.get_or_init(|| Error::RanksLate { call, waited: self.timeout });
-                if !self.is_borrowed {
-                    std::mem::replace(&mut *lock(&self.comm), Err(late.clone()))?.abort()?;
-                }
-                return Err(late.clone());
+            let (waited, failure) = (start.elapsed(), self.health().check().err());
+            if waited > limit {
+                return self.abort_nccl(failure.unwrap_or(Error::RanksLate { call, waited: self.timeout }));
             }
-            thread::sleep(Duration::from_micros(100));
+            if failure.is_some() {
+                limit = limit.min(waited + GRACE);
+            }
+            if waited < GRACE { thread::yield_now() } else { thread::sleep(Duration::from_micros(100)) }
         }
         Ok(())
+    }
+
+    fn abort_nccl(&self, cause: Error) -> Result<()> {
+        let cause = self.aborted.get_or_init(|| cause);
+        self.health().abort();
+        let (comm, context) = (mem::replace(&mut *lock(&self.comm), Err(cause.clone())), self.context.clone());
+        // NCCL then waits for the whole GPU, where another rank's kernels may be waiting still.
+        let _ = within(10 * GRACE, "abort", move || context.bind_to_thread().map_err(Error::from).and(comm)?.abort());
+        Err(cause.clone())
+    }
+
+    /// Puts a deadline on NCCL's kernels, if there are any.
+    pub fn await_any_nccl(&self) -> Result<()> {
+        if self.has_run_nccl.swap(false, Ordering::Relaxed) { self.await_nccl("a call through NCCL") } else { Ok(()) }
     }
 
     /// Waits for every kernel on the GPU.
@@ -124,9 +155,7 @@ impl Member {
             // NCCL's kernels may run until the communicator's owner aborts it.
             self.check_not_aborted()?;
         }
-        if self.has_run_nccl.swap(false, Ordering::Relaxed) {
-            self.await_nccl("a call through NCCL")?;
-        }
+        self.await_any_nccl()?;
         Ok(self.context.synchronize()?)
     }
 
@@ -209,11 +238,6 @@ impl Sink {
             stream.synchronize()?;
         }
         Ok(sink)
-    }
-
-    pub fn record(&self) -> FaultRecord {
-        // SAFETY: the record lives as long as `self`.
-        unsafe { crate::rank::read_fault_record(self.record as *const FaultRecord) }
     }
 }
 

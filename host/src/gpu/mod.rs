@@ -4,6 +4,7 @@ mod borrowed;
 mod driver;
 mod entry;
 mod graph;
+mod loading;
 mod member;
 mod overlap;
 mod streams;
@@ -11,10 +12,8 @@ mod window;
 
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, mpsc};
-use std::thread;
-use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaContext, DevicePtr, result};
@@ -22,17 +21,18 @@ pub(crate) use driver::context_id;
 pub use driver::{GpuInfo, driver_version, gpus, prepare_shared_gpu};
 pub(crate) use entry::Entry;
 pub(crate) use graph::Graph;
-use member::{Clique, EntryKey, Member};
+use member::{Clique, Member};
 use overlap::Overlap;
 pub(crate) use streams::{Entered, Stream};
-use symfuse_kernels::abi::{FaultRecord, FaultSink};
+use symfuse_kernels::abi::FaultSink;
 pub(crate) use window::Lease;
 
 use crate::error::require;
+use crate::health::Health;
 use crate::nccl::{Comm, Nccl};
-use crate::ptx::uses_variables;
-use crate::rendezvous::{Words, lock};
-use crate::{Backend, Error, Options, Properties, Ptx, Result, UniqueId, Version};
+use crate::rendezvous::Words;
+use crate::sync::within;
+use crate::{Backend, Options, Properties, Result, UniqueId, Version};
 
 #[derive(Clone)]
 pub(crate) struct Device {
@@ -67,16 +67,13 @@ impl Device {
     pub fn join(id: UniqueId, rank: u32, size: u32, device: usize, options: &Options) -> Result<Self> {
         let gpu = driver::open(device)?;
         let nccl = Nccl::load(options)?;
-        // NCCL waits for ever for a missing rank, so the wait is left to a thread that can be abandoned.
-        let ((sender, joined), timeout) = (mpsc::channel(), options.timeout);
-        thread::spawn(move || {
-            let bound = gpu.0.bind_to_thread().map_err(Error::from);
-            let comm = bound.and_then(|()| Comm::init_rank(nccl, id, rank as c_int, size as c_int));
-            let member = comm.and_then(|comm| Member::new(comm, gpu, 1, timeout));
-            sender.send(member.map(|member| Clique::new(vec![member], false))).is_ok()
+        let timeout = options.timeout;
+        let clique = within(timeout, "join", move || {
+            gpu.0.bind_to_thread()?;
+            let comm = Comm::init_rank(nccl, id, rank as c_int, size as c_int)?;
+            Ok(Clique::new(vec![Member::new(comm, gpu, 1, timeout)?], false))
         });
-        let late = Error::RanksLate { call: "join", waited: timeout };
-        Ok(Self { clique: Arc::new(joined.recv_timeout(timeout).map_err(|_| late)??), index: 0 })
+        Ok(Self { clique: Arc::new(clique?), index: 0 })
     }
 
     fn member(&self) -> &Member {
@@ -120,9 +117,24 @@ impl Device {
         }))
     }
 
-    pub fn fault_record(&self) -> Result<FaultRecord> {
+    pub fn health(&self) -> Health<'_> {
+        self.member().health()
+    }
+
+    pub fn check_health(&self) -> Result<()> {
+        self.member().check_not_aborted().and_then(|()| self.health().check())
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.member().await_any_nccl()?;
+        Ok(self.settled_stream()?.synchronize()?)
+    }
+
+    pub fn launch_graph(&self, graph: &Graph) -> Result<()> {
         let member = self.member();
-        member.check_not_aborted().map(|()| member.sink.record())
+        member.overlap.has_room_for_any();
+        member.has_run_nccl.fetch_or(member.has_ever_run_nccl.load(Ordering::Relaxed), Ordering::Relaxed);
+        graph.launch(&*self.settled_stream()?)
     }
 
     pub fn nccl_comm(&self) -> Result<*mut c_void> {
@@ -159,72 +171,12 @@ impl Device {
         Ok(stream.synchronize()?)
     }
 
-    /// Loads an entry for this rank, and for the others on its GPU: by the time that they ask,
-    /// this rank's kernel may be waiting for them, and loading would wait for it.
-    pub fn load(&self, ptx: Ptx, name: &'static str, bound: Option<u32>) -> Result<Arc<Entry>> {
-        let mut entries = lock(&self.clique.entries);
-        let key = |owner| self.key(ptx, name, bound, owner);
-        if !entries.contains_key(&key(self.index)) {
-            let module = ptx.extract(self.member().info.compute_capability, name, bound)?;
-            // Without variables one copy serves all. Several would push each other out of the instruction caches.
-            let shared = (!uses_variables(&module))
-                .then(|| Entry::load(self.member(), module.clone(), name, false))
-                .transpose()?
-                .map(Arc::new);
-            for (index, member) in self.neighbours() {
-                let own = || Entry::load(member, module.clone(), name, true).map(Arc::new);
-                entries.insert(key(index), shared.clone().map_or_else(own, Ok)?);
-            }
-        }
-        Ok(entries[&key(self.index)].clone())
-    }
-
-    /// Loading waits for the GPU's running kernels. So unless the entry is there already, this waits
-    /// until the GPU's other ranks have enqueued the collectives that this one's are waiting for.
-    pub fn load_between_collectives(
-        &self,
-        ptx: Ptx,
-        name: &'static str,
-        bound: Option<u32>,
-        timeout: Duration,
-    ) -> Result<Arc<Entry>> {
-        let (count, start) = (|member: &Member| member.collectives.load(Ordering::Acquire), Instant::now());
-        while !lock(&self.clique.entries).contains_key(&self.key(ptx, name, bound, self.index))
-            && let Some((rank, _)) = self.neighbours().find(|(_, member)| count(member) < count(self.member()))
-        {
-            require!(
-                start.elapsed() < timeout,
-                "a kernel cannot be loaded while rank {rank}, on the same GPU, is behind with its collectives; \
-                 make each call for all ranks before the next, or put them in a `group`"
-            );
-            thread::sleep(Duration::from_micros(100));
-        }
-        self.load(ptx, name, bound)
-    }
-
-    pub fn count_collective(&self) {
-        self.member().collectives.fetch_add(1, Ordering::Release);
-    }
-
     pub fn compute_capability(&self) -> (u32, u32) {
         self.member().info.compute_capability
     }
 
     pub fn multiprocessors_per_rank(&self) -> u32 {
         self.member().info.multiprocessors / self.member().ranks_on_device
-    }
-
-    fn key(&self, ptx: Ptx, name: &'static str, bound: Option<u32>, member: usize) -> EntryKey {
-        EntryKey { ptx: ptx.identity(), name, bound, member }
-    }
-
-    /// The members on this rank's GPU, itself included.
-    fn neighbours(&self) -> impl Iterator<Item = (usize, &Member)> {
-        self.clique
-            .members
-            .iter()
-            .enumerate()
-            .filter(|(_, member)| member.context.ordinal() == self.context().ordinal())
     }
 
     /// Has `enqueue` put NCCL's own kernels on `stream`, or on the rank's own.
@@ -236,6 +188,7 @@ impl Device {
         let (member, own_stream) = (self.member(), self.stream());
         let stream = stream.unwrap_or(Stream::Cudarc(&own_stream));
         member.has_run_nccl.store(true, Ordering::Relaxed);
+        member.has_ever_run_nccl.store(true, Ordering::Relaxed);
         member.with_comm(|comm| {
             // NCCL's kernels start early if they can, and any other work in between prevents that.
             if !member.overlap.has_room_for(u32::MAX, true) {
@@ -254,6 +207,10 @@ impl Device {
 
     /// Meets the ranks of other processes. If one is missing, the communicator is aborted.
     pub fn exchange(&self, words: Words, ranks: u32, call: &'static str) -> Result<Vec<Words>> {
+        // An aborted rank waits for nobody.
+        if let Err(aborted @ crate::Error::Aborted { .. }) = self.check_health() {
+            return Err(aborted);
+        }
         let stream = self.stream();
         let (send, recv) = (stream.clone_htod(&words)?, stream.alloc_zeros::<Words>(ranks as usize)?);
         let addresses = [send.device_ptr(&stream).0, recv.device_ptr(&stream).0];

@@ -12,7 +12,7 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result};
 use super::Device;
 use crate::Result;
 use crate::error::require;
-use crate::rendezvous::lock;
+use crate::sync::lock;
 
 /// The handle of the per-thread stream. The lower ones are the default stream's.
 const PER_THREAD: usize = 2;

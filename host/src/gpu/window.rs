@@ -93,7 +93,7 @@ impl Device {
         require!(
             bytes <= size as u64 - offset,
             "the window ends at byte {} of an allocation of {size}; shorten it",
-            offset + bytes
+            offset.saturating_add(bytes)
         );
         Ok((offset, size as u64))
     }
@@ -117,7 +117,7 @@ impl Device {
         if rank.properties.multimem {
             rank.agree_on_multicast_offset("register", &window)?;
         }
-        Ok(Registration { window, address, nccl_window: handle.ok(), _lease: rank::Lease::Gpu(lease) })
+        Ok(Registration { window, address, nccl_window: handle.ok(), number: 0, _lease: rank::Lease::Gpu(lease) })
     }
 
     fn read_window(&self, properties: &Properties, handle: u64, bytes: u64) -> Result<abi::Window> {

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 use cudarc::driver::CudaStream;
 use symfuse_kernels::Team;
@@ -47,14 +48,15 @@ impl Comm {
     /// All ranks call it together.
     pub fn split_by_node(&mut self, rank: u32, ranks_per_node: u32) -> Result<()> {
         for colour in [rank / ranks_per_node, rank % ranks_per_node] {
-            let mut handle = ptr::null_mut();
-            // SAFETY: the parent is live, `handle` is writable, and no config means the parent's.
-            unsafe {
-                call!(on self, ncclCommSplit(self.handle, colour as c_int, rank as c_int, &raw mut handle, ptr::null()))
-            }?;
-            self.parts.push(handle);
+            let handle = AtomicPtr::default();
+            let [colour, rank] = [colour, rank].map(|number| number as c_int);
+            // SAFETY: the parent is live, `handle` outlives the call, and no config means the parent's.
+            let status =
+                unsafe { (self.nccl.functions.ncclCommSplit)(self.handle, colour, rank, handle.as_ptr(), ptr::null()) };
+            self.finish_when("ncclCommSplit", status, || !handle.load(Ordering::Acquire).is_null())?;
+            self.parts.push(handle.into_inner());
             // A non-blocking parent's parts are non-blocking too.
-            self.finish("ncclCommSplit", self.state())?;
+            self.finish("ncclCommSplit", 0)?;
         }
         Ok(())
     }
@@ -117,7 +119,7 @@ impl Comm {
     /// The memory stays allocated until the window is deregistered.
     pub unsafe fn register(&self, address: u64, bytes: usize) -> Result<sys::Window> {
         let (mut window, flags) = (0, sys::WINDOW_COLL_SYMMETRIC);
-        // SAFETY: the handle is live, and outside a group `window` is written before the call returns.
+        // SAFETY: the handle is live, and outside a group `window` is written before the call has finished.
         unsafe { call!(on self, ncclCommWindowRegister(self.node(), address, bytes, &raw mut window, flags)) }?;
         Ok(window)
     }

@@ -9,11 +9,16 @@ use bytemuck::Pod;
 
 use super::Version;
 
-const MAGIC: u32 = 0xcafe_beef;
+pub(super) const MAGIC: u32 = 0xcafe_beef;
 /// From this version on, structs start with their size, the magic and the caller's version.
-const FIRST_WITH_HEADER: Version = Version::new(2, 29, 2);
+pub(super) const FIRST_WITH_HEADER: Version = Version::new(2, 29, 2);
 /// The newest version whose layouts are known. A newer library is asked for these.
 pub const NEWEST_KNOWN: Version = Version::new(2, 32, 7);
+
+/// From this version on, a window has its flags in device memory.
+pub const FIRST_WITH_WINDOW_FLAGS: Version = Version::new(2, 32, 0);
+pub const WINDOW_FLAGS_OFFSET: u64 = 36;
+pub const WINDOW_GIN_ONLY: u32 = 4;
 
 #[repr(C, align(16))]
 pub struct Buffer<const BYTES: usize>([u8; BYTES]);

@@ -19,7 +19,7 @@ impl Comm {
     /// `handle` is a communicator of `nccl`, and stays live while the result is used.
     pub unsafe fn borrow(nccl: &'static Nccl, handle: sys::Comm, timeout: Duration) -> Result<Self> {
         let comm = Self { loan: Some(Loan { given_up: Arc::default(), timeout }), ..Self::new(nccl, handle) };
-        comm.finish("the communicator's last call", comm.state())?;
+        comm.finish("the communicator's last call", 0)?;
         Ok(comm)
     }
 
@@ -45,8 +45,20 @@ impl Comm {
     }
 
     /// Checks the status of a call, after waiting for one that goes on in the background.
-    pub fn finish(&self, call: &'static str, mut status: sys::Status) -> Result<()> {
-        let mut start = None;
+    pub fn finish(&self, call: &'static str, status: sys::Status) -> Result<()> {
+        self.finish_when(call, status, || true)
+    }
+
+    /// The same for a call whose result may be written later still.
+    pub(super) fn finish_when(
+        &self,
+        call: &'static str,
+        status: sys::Status,
+        is_written: impl Fn() -> bool,
+    ) -> Result<()> {
+        let look = || Some(self.state()).filter(|&state| state != 0 || is_written()).unwrap_or(sys::IN_PROGRESS);
+        // Several set-up calls report success as soon as they have begun.
+        let (mut status, mut start) = (if status == 0 && self.loan.is_some() { look() } else { status }, None);
         while let (sys::IN_PROGRESS, Some(Loan { given_up, timeout })) = (status, &self.loan) {
             if start.get_or_insert_with(Instant::now).elapsed() > *timeout {
                 return Err(given_up.get_or_init(|| Error::RanksLate { call, waited: *timeout }).clone());
@@ -56,13 +68,18 @@ impl Comm {
             while given_up.get().is_some() {
                 thread::park();
             }
-            status = self.state();
+            status = look();
         }
         self.nccl.check(call, status)
     }
 
+    pub fn check_state(&self) -> Result<()> {
+        self.nccl
+            .check("a call through NCCL", Some(self.state()).filter(|&state| state != sys::IN_PROGRESS).unwrap_or(0))
+    }
+
     /// The first status of its handles that is no success.
-    pub(super) fn state(&self) -> sys::Status {
+    fn state(&self) -> sys::Status {
         let of = |&handle| {
             let mut state = 0;
             // SAFETY: the handle is live, and `state` is writable.

@@ -1,6 +1,8 @@
 //! Loading NCCL, and turning its statuses into errors.
 
 mod comm;
+#[cfg(test)]
+mod headers;
 mod layout;
 mod loan;
 pub(crate) mod sys;
@@ -8,38 +10,17 @@ pub(crate) mod sys;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, OsString, c_int};
 use std::fmt;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 pub(crate) use comm::Comm;
-pub(crate) use layout::{DevCommFields, RawDevComm};
+pub(crate) use layout::{DevCommFields, FIRST_WITH_WINDOW_FLAGS, RawDevComm, WINDOW_FLAGS_OFFSET, WINDOW_GIN_ONLY};
 use libloading::Library;
 use libloading::os::unix;
 
-use crate::{Error, Options, Result};
+use crate::sync::lock;
+use crate::{Error, Options, Result, Version};
 
 const SONAME: &str = "libnccl.so.2";
-
-/// The version of NCCL or of the CUDA driver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version(u32);
-
-impl Version {
-    /// Version `major.minor.patch`.
-    pub const fn new(major: u8, minor: u8, patch: u8) -> Self {
-        Self(major as u32 * 10_000 + minor as u32 * 100 + patch as u32)
-    }
-
-    /// The number that NCCL's headers call `NCCL_VERSION_CODE`.
-    pub const fn code(self) -> u32 {
-        self.0
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}.{}", self.0 / 10_000, self.0 / 100 % 100, self.0 % 100)
-    }
-}
 
 /// Loads NCCL and tells its version. It needs no GPU.
 ///
@@ -111,7 +92,7 @@ impl Nccl {
 
         let named = options.nccl_library.clone().map(OsString::from).or_else(|| std::env::var_os("SYMFUSE_NCCL"));
         let path = named.filter(|path| !path.is_empty()).unwrap_or_else(|| SONAME.into());
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loaded = lock(&LOADED);
         if let Some(nccl) = loaded.get(&path) {
             return Ok(nccl);
         }
@@ -184,10 +165,4 @@ impl Nccl {
 
 fn missing(error: libloading::Error) -> Error {
     Error::NoNccl(std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
-}
-
-impl Version {
-    pub(crate) fn at_least(self, needed: Self, feature: &'static str) -> Result<()> {
-        if self >= needed { Ok(()) } else { Err(Error::OldNccl { feature, needed, found: self }) }
-    }
 }

@@ -5,7 +5,10 @@
 //! Their contract: the address is valid for the access and aligned to its size.
 
 #[cfg(not(target_arch = "nvptx64"))]
+#[cfg_attr(test, allow(dead_code, reason = "the model replaces a part"))]
 pub mod cpu;
+#[cfg(test)]
+mod model;
 #[cfg(target_arch = "nvptx64")]
 mod ptx;
 
@@ -16,7 +19,11 @@ use ptx as back_end;
 
 #[cfg(not(symfuse_lacks = "bulk_copy"))]
 pub use back_end::bulk;
-pub use back_end::{math, memory, thread};
+pub use back_end::math;
+#[cfg(not(test))]
+pub use back_end::{memory, thread};
+#[cfg(test)]
+pub use model::{memory, thread};
 
 use crate::pack::Pack;
 

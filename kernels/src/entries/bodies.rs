@@ -74,11 +74,6 @@ pub struct Parts {
 }
 
 #[inline(always)]
-fn typed<T>(bytes: SymPtr<u8>, offset: u64) -> SymPtr<T> {
-    bytes.window().at_byte(bytes.byte_offset() + offset)
-}
-
-#[inline(always)]
 fn receivers(comm: &DevComm, flags: u32) -> Team {
     if flags & TO_ALL != 0 { comm.lsa_team() } else { Team::new(1, 0, 1) }
 }
@@ -91,8 +86,7 @@ impl Pull {
         comm: &DevComm,
         op: impl Op<T>,
     ) -> Result<(), Timeout> {
-        let (from, to) =
-            (typed::<T>(self.from, 0).over(comm), typed::<T>(self.to, 0).over(receivers(comm, self.flags)));
+        let (from, to) = (self.from.cast::<T>().over(comm), self.to.cast::<T>().over(receivers(comm, self.flags)));
         let turn = if self.flags & SHARED != 0 { Turn::among_ranks(comm) } else { Turn::among_blocks() };
         // SAFETY: see the module's contract.
         unsafe {
@@ -110,9 +104,7 @@ impl Pull {
     #[inline(always)]
     pub(super) unsafe fn through_the_switch<T: crate::MultimemSum>(self, comm: &DevComm) -> Result<(), Timeout> {
         // SAFETY: see the module's contract.
-        unsafe {
-            crate::all_reduce::multimem::<T>(Block::this(), comm, typed(self.from, 0), typed(self.to, 0), self.count)
-        }
+        unsafe { crate::all_reduce::multimem::<T>(Block::this(), comm, self.from.cast(), self.to.cast(), self.count) }
     }
 }
 
@@ -225,7 +217,7 @@ impl Parts {
             let count = self.total.saturating_sub(part * self.count).min(self.count);
             let from = GlobalPtr::new(self.from + part * self.from_step);
             if count > 0 {
-                visit(Turn { index: task / parts, of: turns }, from, typed(self.to, part * self.to_step), count);
+                visit(Turn { index: task / parts, of: turns }, from, self.to.add(part * self.to_step).cast(), count);
             }
             task += blocks;
         }

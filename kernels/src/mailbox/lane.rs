@@ -15,6 +15,7 @@
 use super::words::{Place, Words};
 use crate::abi::{self, MAILBOX_ROW_BYTES, MAILBOX_ROW_LANES, MAILBOX_STAMPS, PACKET_BYTES};
 use crate::arch::{memory, thread, unrolled};
+use crate::desk::{self, NOBODY};
 use crate::op::Fold;
 use crate::pack::Pack;
 use crate::patience::Patience;
@@ -23,15 +24,16 @@ use crate::{Coop, Element, fault};
 /// How many ranks' words are in flight together.
 const WIDTH: usize = 8;
 
-pub const NOBODY: u32 = u32::MAX;
+/// The bits of a stamp that count rounds. The others hold a part of the launch's [signature](crate::desk).
+const ROUND_BITS: u32 = MAILBOX_STAMPS.ilog2() + 1;
 
-/// Where a shot's packets go, and their stamp.
+/// Where a shot's packets go, and the stamps of their halves.
 #[derive(Clone, Copy)]
 struct Shot {
     /// Rank 0's packet for this lane, on rank 0.
     address: u64,
-    /// From 1 to [`MAILBOX_STAMPS`]; new memory is zero.
-    stamp: u32,
+    /// They count from 1 to [`MAILBOX_STAMPS`]; new memory is zero.
+    stamps: [u32; 2],
 }
 
 pub struct Lane<'a> {
@@ -133,12 +135,12 @@ impl<'a> Lane<'a> {
 
     /// Stores the word from each rank at its `place`.
     #[inline(always)]
-    pub unsafe fn collect<T: Element>(&mut self, words: Words<T>, place: impl Fn(u32) -> Place) {
+    pub unsafe fn collect<T: Element>(&mut self, is_first_shot: bool, words: Words<T>, place: impl Fn(u32) -> Place) {
         let mut batch = Batch::first(self.ranks);
         loop {
             // SAFETY: see the module's contract.
             unsafe {
-                let received = self.receive(batch);
+                let received = self.receive(is_first_shot, batch);
                 if !self.state.is_well() {
                     return;
                 }
@@ -161,7 +163,7 @@ impl<'a> Lane<'a> {
         let (mut batch, mut so_far) = (Batch::first(self.ranks), op.start(Pack::default()));
         loop {
             // SAFETY: see the module's contract.
-            let received = unsafe { self.receive(batch) };
+            let received = unsafe { self.receive(true, batch) };
             // One rank's bits are copied, with no conversion.
             if !self.state.is_well() || self.ranks == 1 {
                 return received[0];
@@ -195,6 +197,7 @@ impl<'a> Lane<'a> {
             if rounds_left > 2 {
                 return coop.sync();
             }
+            desk::withdraw_notice(self.comm);
             let (half, mut at) = (self.on_this_rank(self.half(round)), self.index * PACKET_BYTES);
             while rounds_left > 0 && at < self.half_bytes() {
                 thread::keep_rolled();
@@ -230,20 +233,21 @@ impl<'a> Lane<'a> {
 
     #[inline(always)]
     unsafe fn send(&self, shot: Shot, rank: u32, bits: u64) {
-        let (address, stamp) = (shot.address + u64::from(self.rank * MAILBOX_ROW_BYTES), u64::from(shot.stamp) << 32);
-        let packet = [stamp | bits & 0xffff_ffff, stamp | bits >> 32];
+        let (address, [low, high]) = (shot.address + u64::from(self.rank * MAILBOX_ROW_BYTES), shot.stamps);
+        let packet = [u64::from(low) << 32 | bits & 0xffff_ffff, u64::from(high) << 32 | bits >> 32];
         // SAFETY: see the module's contract.
         unsafe { memory::store_packet(self.comm.resources.on_rank(address, rank), packet) }
     }
 
     /// Polls for the packets of a batch of ranks, all at once. The lane has sent its own.
     #[inline(always)]
-    unsafe fn receive(&mut self, batch: Batch) -> [u64; WIDTH] {
+    unsafe fn receive(&mut self, is_first_shot: bool, batch: Batch) -> [u64; WIDTH] {
         let (shot, mut patience) = (self.shot(self.state), Patience::default());
         let first = self.on_this_rank(shot.address + u64::from(batch.first * MAILBOX_ROW_BYTES));
         let mut packets = [[0; 2]; WIDTH];
         // Zero for a packet that has come.
-        let staleness = |[low, high]: [u64; 2]| ((low >> 32) as u32 ^ shot.stamp) | ((high >> 32) as u32 ^ shot.stamp);
+        let staleness =
+            |[low, high]: [u64; 2]| ((low >> 32) as u32 ^ shot.stamps[0]) | ((high >> 32) as u32 ^ shot.stamps[1]);
         while self.state.is_well() {
             thread::keep_rolled();
             let mut stale = 0;
@@ -258,7 +262,9 @@ impl<'a> Lane<'a> {
                 break;
             }
             // SAFETY: the communicator is live.
-            if unsafe { patience.runs_out(self.comm) } {
+            if unsafe {
+                if is_first_shot { patience.runs_out_or_ranks_differ(self.comm) } else { patience.runs_out(self.comm) }
+            } {
                 unrolled!(slot < WIDTH => {
                     if batch.has(slot) && staleness(packets[slot]) != 0 {
                         self.state.missing = self.state.missing.min(batch.at(slot));
@@ -273,7 +279,9 @@ impl<'a> Lane<'a> {
 
     #[inline(always)]
     fn shot(&self, State { round, .. }: State) -> Shot {
-        Shot { address: self.half(round) + u64::from(self.offset), stamp: round % MAILBOX_STAMPS + 1 }
+        let (count, hash) = (round % MAILBOX_STAMPS + 1, self.comm.signature.hash);
+        let stamps = [count | hash << ROUND_BITS, count | hash >> ROUND_BITS << ROUND_BITS];
+        Shot { address: self.half(round) + u64::from(self.offset), stamps }
     }
 
     #[inline(always)]

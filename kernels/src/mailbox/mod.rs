@@ -7,9 +7,10 @@
 mod lane;
 mod words;
 
-use self::lane::{Lane, NOBODY};
+use self::lane::Lane;
 use self::words::{WORD_BYTES, Words};
 use crate::arch::{inlined, thread};
+use crate::desk::{self, NOBODY};
 use crate::fault::{self, FaultKind};
 use crate::pointer::Pointer;
 use crate::{
@@ -123,7 +124,7 @@ impl<C: Coop> Mailbox<C> {
         op: impl Op<T>,
         count: impl Count,
     ) -> Result<(), Timeout> {
-        let blocks = strided(source.cast_mut(), stride, self.comm.resources.lsa_size);
+        let blocks = strided(source, stride, self.comm.resources.lsa_size);
         let bytes = checks::bytes_of_call::<T>(&blocks, &destination, count).ok_or(Timeout)?;
         // SAFETY: the same contract.
         unsafe { self.reduce(Flow { shots: 0, step: stride * T::BYTES }, source, destination, op, bytes) }
@@ -160,7 +161,7 @@ impl<C: Coop> Mailbox<C> {
                     if shots == 2 {
                         lane.begin_second_shot();
                         lane.broadcast(result);
-                        lane.collect(words, to);
+                        lane.collect(false, words, to);
                     } else if lane.state().is_well() {
                         words.store(1, |_| to(0), [result]);
                     }
@@ -205,7 +206,7 @@ impl<C: Coop> Mailbox<C> {
                 // SAFETY: the words are in the caller's range, and a thread loads all of its own before it stores any.
                 unsafe {
                     lane.scatter(words, |rank| (sources.get(rank).address() + offset, index));
-                    lane.collect(words, |rank| (destinations.get(rank).address() + offset, index));
+                    lane.collect(true, words, |rank| (destinations.get(rank).address() + offset, index));
                 }
             },
         )
@@ -266,8 +267,7 @@ impl<C: Coop> Mailbox<C> {
             unsafe {
                 if !self.coop.sync_all(state.is_well()) {
                     if state.missing != NOBODY {
-                        let details = [comm.world_rank_of(state.missing), self.index].map(u64::from);
-                        fault::raise_to(comm.fault_sink, FaultKind::Timeout, details);
+                        desk::give_up(comm, self.index, state.missing);
                     }
                     // Every thread's next call must see the fault.
                     self.coop.sync();

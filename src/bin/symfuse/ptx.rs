@@ -34,13 +34,28 @@ pub fn run(args: &Args) -> Result<()> {
         anyhow::Ok(writeln!(stdout(), "{}", path.display())?)
     };
     let text = |ptx: Ptx, arch: &str| ptx.text(arch).context("the embedded PTX is damaged; rebuild symfuse");
-    for (name, ptx) in [("symfuse", READY_MADE_PTX), ("symfuse_fused", FUSED_PTX), ("symfuse_device", DEVICE_PTX)] {
-        for arch in ptx.archs().filter(|arch| args.arch.is_empty() || args.arch.iter().any(|wanted| wanted == arch)) {
-            write(&format!("{name}.{arch}.ptx"), &text(ptx, arch)?)?;
+    for arch in
+        READY_MADE_PTX.archs().filter(|arch| args.arch.is_empty() || args.arch.iter().any(|wanted| wanted == arch))
+    {
+        let (kernels, device) = (text(READY_MADE_PTX, arch)?, text(DEVICE_PTX, arch)?);
+        // Later GPUs run the newest that there is.
+        let fused = FUSED_PTX.archs().find(|&own| own == arch).or(FUSED_PTX.archs().last()).unwrap_or(arch);
+        write(&format!("symfuse.{arch}.ptx"), &kernels)?;
+        write(&format!("symfuse_fused.{arch}.ptx"), &text(FUSED_PTX, fused)?)?;
+        for (name, text) in [("symfuse_device", &device), ("symfuse_device_cuda12", &for_cuda_12(&device, &kernels))] {
+            write(&format!("{name}.{arch}.ptx"), text)?;
+            if args.arch.len() == 1 {
+                write(&format!("{name}.ptx"), text)?;
+            }
         }
     }
-    if let [arch] = &args.arch[..] {
-        write("symfuse_device.ptx", &text(DEVICE_PTX, arch)?)?;
-    }
     HEADERS.iter().try_for_each(|(file, text)| write(file, text))
+}
+
+/// Without what needs CUDA 13, the functions need no newer PTX than the kernels do.
+fn for_cuda_12(device: &str, kernels: &str) -> String {
+    let version = kernels.lines().filter(|line| line.starts_with(".version "));
+    let is_new =
+        |line: &str| [".version ", ".abi_preserve", ".local_maxnreg"].iter().any(|word| line.starts_with(word));
+    version.chain(device.lines().filter(|line| !is_new(line))).flat_map(|line| [line, "\n"]).collect()
 }

@@ -75,6 +75,14 @@ kernel! {
         barrier.sync()
     }
 
+    /// The second warp panics while the first waits for it.
+    pub unsafe fn panic_in_a_span(_comm: DevComm) {
+        assert!(Warp::this().index() != 1);
+        if Warp::this().index() < 2 {
+            WarpSpan::new(0, 2, 0).sync();
+        }
+    }
+
     pub unsafe fn sync_alone(_comm: DevComm) {
         if Block::this().thread_rank() == 0 {
             Block::this().sync();

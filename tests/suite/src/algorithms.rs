@@ -135,12 +135,12 @@ fn remote_bytes_and_trips_follow_their_formulas(target: Target) -> Outcome {
     for ranks in [2, 3, 4, 8] {
         // One step for each thread of a pull. A push of that size takes several rounds.
         let (peers, bytes) = (ranks - 1, BLOCKS * 32 * ranks * if ranks == 2 { 64 } else { 32 });
-        let (shares, flags) = (peers * bytes / ranks, 2 * BLOCKS * peers * 4);
+        let (shares, flags) = (peers * bytes / ranks, BLOCKS * peers * (8 + 4));
         let one_shot_rounds = bytes / (BLOCKS * 32 * 8);
         let formulas = [
             (Algorithm::OneShot, [0, 2 * peers * bytes, one_shot_rounds]),
             (Algorithm::TwoShot, [0, 4 * shares, 2 * one_shot_rounds / ranks]),
-            // A flag in, a load and its answer, a store and its answer, and a flag out.
+            // A greeting in, a load and its answer, a store and its answer, and a flag out.
             (Algorithm::Pull, [shares, shares + flags, 6]),
         ];
         for (algorithm, formula) in formulas {

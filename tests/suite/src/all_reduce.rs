@@ -20,6 +20,7 @@ pub fn register(suite: &mut Suite) {
         shares_cover_every_count,
         odd_rank_counts_and_block_sizes,
         bits_do_not_depend_on_size_or_grid,
+        no_bits_are_taken_for_a_marker,
         graph_replays_see_new_input,
         one_thread_drives_all_ranks,
     );
@@ -168,6 +169,26 @@ fn bits_do_not_depend_on_size_or_grid(target: Target) -> Outcome {
                 all_reduce.all_reduce_in_place(data.slice_mut(range.clone())?, Sum)?;
                 assert_eq!(data.slice(range.clone())?.read()?, vec![1.0; range.len()]);
             }
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
+/// Negative zero, the smallest subnormal below it, and a NaN with every bit set.
+fn no_bits_are_taken_for_a_marker(target: Target) -> Outcome {
+    const BITS: [u32; 3] = [0x8000_0000, 0x8000_0001, u32::MAX];
+    target.world(2)?.each(|comm| {
+        let mut data = comm.alloc::<f32>(3)?;
+        let bits =
+            |data: &SymBuffer<f32>| data.read().map(|values| Vec::from_iter(values.into_iter().map(f32::to_bits)));
+        for algorithm in LSA {
+            let on = Collectives::new(comm, &CollectiveOptions::new().algorithm(algorithm))?;
+            data.write(&if comm.rank() == 1 { BITS.map(f32::from_bits) } else { [1.0; 3] })?;
+            on.broadcast_in_place(&mut data, 1)?;
+            assert_eq!(bits(&data)?, BITS, "{algorithm:?}");
+            on.all_reduce_in_place(&mut data, Sum)?;
+            assert_eq!(bits(&data)?, [0x8000_0000, 0x8000_0002, 0x7fff_ffff], "{algorithm:?}");
         }
         Ok(())
     })?;

@@ -28,6 +28,7 @@ pub fn register(suite: &mut Suite) {
         every_unroll,
         wide_elements_in_small_groups,
         every_pair_of_offsets,
+        only_the_last_source_is_misaligned,
         strided_and_factored_teams,
         strides_in_both_units,
         a_closure_keeps_its_state,
@@ -138,6 +139,17 @@ fn every_pair_of_offsets(target: Target) -> Outcome {
         let mut slots = Slots::of(count);
         let [a, b, c] = [(1, from), (2, from), (0, to)].map(|(rank, skew)| Place(Holder::Rank(rank), slots.take(skew)));
         arena.check(&Case::new(vec![a, b], vec![c], count), ReduceOp::Sum, rng, u8::random)?;
+    }
+    Ok(())
+}
+
+fn only_the_last_source_is_misaligned(target: Target) -> Outcome {
+    let (mut arena, rng) = (arena(target, 3, lsa::built_in_f16)?, &mut Rng::with_seed(8));
+    for (last, to) in (0..64).map(|pair| (pair % 8, pair / 8)) {
+        let mut slots = Slots::of(2 * 64);
+        let places = [(0, 0), (1, 0), (2, last), (0, to)];
+        let [a, b, c, d] = places.map(|(rank, skew)| Place(Holder::Rank(rank), slots.take(2 * skew)));
+        arena.check(&Case::new(vec![a, b, c], vec![d], 64), ReduceOp::Sum, rng, awkward::<f16>)?;
     }
     Ok(())
 }

@@ -211,7 +211,7 @@ fn bad_arguments_are_named_and_write_nothing(target: Target) -> Outcome {
     assert_error(with(|_| CollectiveOptions::new().block_threads(1025)), &["1025", "1024"]);
     assert_error(with(|rank| CollectiveOptions::new().blocks(rank + 1)), &["blocks is 1 on rank 0 and 2 on rank 1"]);
     assert_error(with(|_| CollectiveOptions::new().staging_bytes(100)), &["is 100", "at least 4096"]);
-    assert!(with(|_| CollectiveOptions::new().or_nccl())?.iter().all(|on| on.algorithm() == Algorithm::Lsa));
+    assert!(with(|_| CollectiveOptions::new().or_nccl(true))?.iter().all(|on| on.algorithm() == Algorithm::Lsa));
     Ok(())
 }
 

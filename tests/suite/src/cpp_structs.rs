@@ -24,12 +24,13 @@ fn camel_case(name: &str) -> String {
     words.fold(first, |name, word| name + &word[..1].to_uppercase() + &word[1..])
 }
 
-/// C++ expressions and their values. The pattern fails to compile if a field is left out.
+/// C++ expressions and their values. The pattern fails to compile if a field is left out. Those after a
+/// semicolon are reserved in C++.
 macro_rules! layouts {
-    ($($name:ident { $($field:ident)* })*) => {{
+    ($($name:ident { $($field:ident)* $(; $($hidden:ident)*)? })*) => {{
         let mut facts = Vec::new();
         $(let cpp = concat!("symfuse", stringify!($name));
-        let zeroed @ $name { $($field: _),* } = bytemuck::Zeroable::zeroed();
+        let zeroed @ $name { $($field: _,)* $($($hidden: _),*)? } = bytemuck::Zeroable::zeroed();
         facts.push((format!("sizeof({cpp})"), size_of::<$name>()));
         facts.push((format!("alignof({cpp})"), align_of::<$name>()));
         $(let (field, is_float) = (camel_case(stringify!($field)), std::any::type_name_of_val(&zeroed.$field) == "f32");
@@ -43,11 +44,11 @@ macro_rules! layouts {
 fn the_kernels_header_has_rusts_layouts() -> Outcome {
     let layouts = layouts! {
         Window { flat_base bytes stride_4g multicast_offset_4k lsa_rank lsa_size }
-        FaultRecord { kind block details }
+        FaultRecord { kind block details; signatures }
         FaultSink { failed reserved record }
         DevComm {
             resources barrier_offset multicast_base fault_sink timeout_ns mailbox_base rank size barriers
-            mailbox_threads small_grid board_slots
+            mailbox_threads small_grid board_slots; desk_base signature reserved
         }
         Pull { from to count flags reserved }
         Push { from to count from_step to_step unwanted sender shots }

@@ -10,7 +10,8 @@ use symfuse::{CollectiveOptions, Collectives, Grid, Options, READY_MADE_PTX, Req
 use symfuse_test_kernels::barrier::take_turns;
 use symfuse_test_kernels::lsa::{self, Aligned16};
 
-use crate::barrier::Turns;
+use crate::barrier::{PATIENCE, Turns};
+use crate::checker::set_up;
 use crate::harness::{BOTH, CPU, GPU, LSA_PTX, Outcome, Suite, Target, assert_error, tests};
 
 pub fn register(suite: &mut Suite) {
@@ -23,6 +24,7 @@ pub fn register(suite: &mut Suite) {
         buffers_check_their_bounds,
         reused_memory_is_zero,
         any_drop_order_is_safe,
+        a_drop_outlasts_a_peer_that_never_launches,
         a_drop_does_not_hold_up_a_peers_launch,
         a_slow_rank_holds_up_set_up_only,
     );
@@ -149,6 +151,10 @@ fn buffers_check_their_bounds(target: Target) -> Outcome {
     assert_error(data.write(&[1; 9]), &["9 elements to 10"]);
     data.slice_mut(7..=8)?.write(&[5, 6])?;
     assert_eq!(data.slice(6..)?.read()?, [0, 5, 6, 0]);
+    let (_, mut rest) = data.slice_mut(..)?.split_at(6)?;
+    rest.slice_mut(..1)?.write(&[4])?;
+    assert_error(rest.slice_mut(..5), &["0..5", "4 elements"]);
+    assert_eq!(rest.as_view().slice(..2)?.read()?, [4, 5]);
     Ok(())
 }
 
@@ -186,6 +192,22 @@ fn any_drop_order_is_safe(target: Target) -> Outcome {
         for result in results {
             assert!(result?.is_none_or(|sums| sums == [6; 50_000]));
         }
+    }
+    Ok(())
+}
+
+/// Nobody waits for rank 0's kernel before its owners go, in each of their orders.
+fn a_drop_outlasts_a_peer_that_never_launches(target: Target) -> Outcome {
+    let orders = [[0, 1, 2], [2, 1, 0], [1, 0, 2], [0, 2, 1], [1, 2, 0], [2, 0, 1]];
+    for order in &orders[..if target == Target::Cpu { 6 } else { 2 }] {
+        let world = target.new_world(2, if target == Target::Cpu { PATIENCE / 4 } else { PATIENCE })?;
+        let mut all = set_up::<u32>(&world, 100)?;
+        let (on, mut data, witness) = all.swap_remove(0);
+        on.all_reduce_in_place(&mut data, Sum)?;
+        let mut owners: [Option<Box<dyn Any>>; 3] =
+            [Some(Box::new((world, all))), Some(Box::new(data)), Some(Box::new(on))];
+        order.iter().for_each(|&index| owners[index] = None);
+        assert_error(witness.read(), &["rank 1 did not reach"]);
     }
     Ok(())
 }

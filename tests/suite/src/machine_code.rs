@@ -14,6 +14,8 @@ use crate::harness::{
 
 pub fn register(suite: &mut Suite) {
     suite.add_once("code::flags_have_system_scope", flags_have_system_scope);
+    suite.add_once("code::every_order_has_system_scope", every_order_has_system_scope);
+    suite.add_once("code::a_fence_stands_between_a_sync_and_its_flag", a_fence_stands_between_a_sync_and_its_flag);
     suite.add_once("code::packets_have_system_scope", packets_have_system_scope);
     suite.add_once("code::no_ready_made_kernel_can_panic", no_ready_made_kernel_can_panic);
     suite.add_once("code::a_call_keeps_its_footprint", a_call_keeps_its_footprint);
@@ -153,6 +155,31 @@ fn flags_have_system_scope() -> Outcome {
             assert!(kernel.contains(instruction), "{name} lacks {instruction}");
         }
         assert!(![".gpu", ".cta.", ".cluster", "volatile"].iter().any(|scope| kernel.contains(scope)), "{name}");
+    }
+    Ok(())
+}
+
+fn every_order_has_system_scope() -> Outcome {
+    for (ptx, arch) in [READY_MADE_PTX, FUSED_PTX].into_iter().flat_map(|ptx| ptx.archs().map(move |arch| (ptx, arch)))
+    {
+        let text = ptx.text(arch).unwrap();
+        let marks = [".relaxed", ".acquire", ".release", ".acq_rel", "atom.", "membar"];
+        let ordered =
+            Vec::from_iter(text.split_whitespace().filter(|word| marks.iter().any(|mark| word.contains(mark))));
+        assert!(ordered.len() > 100);
+        assert_eq!(ordered.into_iter().find(|word| !word.contains(".sys")), None, "{arch}");
+    }
+    Ok(())
+}
+
+/// The closing barrier of a pull, and the same in a user's kernel.
+fn a_fence_stands_between_a_sync_and_its_flag() -> Outcome {
+    let steps = ["barrier.sync", "fence.acq_rel.sys", "st.relaxed.sys.global.u32", "ld.acquire.sys.global.u32"];
+    for kernel in [entry(READY_MADE_PTX, "symfuse_pull_sum_f32"), entry(LSA_PTX, "take_turns")] {
+        let found = Vec::from_iter(
+            kernel.split_whitespace().filter_map(|word| steps.iter().find(|&&step| word.starts_with(step))),
+        );
+        assert!(found.windows(steps.len()).any(|run| run.iter().copied().eq(&steps)), "{found:?}");
     }
     Ok(())
 }

@@ -34,7 +34,7 @@ fn an_exchange_keeps_every_bit(target: Target) -> Outcome {
     for (ranks, threads) in [(1, 32), (2, 100), (3, 5), (4, 64), (8, 40)] {
         target.world(ranks)?.each(|comm| {
             let (mut send, mut recv) = (comm.alloc::<u16>(LEN)?, comm.alloc::<u16>(LEN)?);
-            let dev_comm = comm.device_communicator(Requirements::new(1).mailboxes(50))?;
+            let dev_comm = comm.device_communicator(Requirements::new(1).mailbox_threads(50))?;
             let (function, rng, own) = (comm.load(exchange, LSA_PTX)?, &mut Rng::with_seed(60), comm.rank() as usize);
             for (call, count) in [4, 700, 0, 1, 256, 3, 699, 64].repeat(3).into_iter().enumerate() {
                 let (in_place, stride) = (call % 3 == 0, if call % 3 == 1 { 0 } else { count });
@@ -69,7 +69,7 @@ fn an_exchange_keeps_every_bit(target: Target) -> Outcome {
 fn a_closure_sees_only_sources_in_order(target: Target) -> Outcome {
     target.world(3)?.each(|comm| {
         let (mut data, dev_comm) =
-            (comm.alloc::<u8>(999)?, comm.device_communicator(Requirements::new(1).mailboxes(32))?);
+            (comm.alloc::<u8>(999)?, comm.device_communicator(Requirements::new(1).mailbox_threads(32))?);
         let (function, rng) = (comm.load(pushed_remainders, LSA_PTX)?, &mut Rng::with_seed(61));
         for (count, shots) in [1, 8, 13, 800, 999].into_iter().flat_map(|count| [(count, 1), (count, 2)]) {
             let inputs: Vec<Vec<u8>> = (0..3).map(|_| (0..count).map(|_| rng.u8(1..)).collect()).collect();
@@ -89,7 +89,7 @@ fn a_reduce_scatter_takes_strided_blocks(target: Target) -> Outcome {
     target.world(3)?.each(|comm| {
         let (mut send, recv, rank) = (comm.alloc(3 * STRIDE as usize)?, comm.alloc(300)?, comm.rank() as u16);
         let (dev_comm, function) =
-            (comm.device_communicator(Requirements::new(1).mailboxes(32))?, comm.load(scattered_sums, LSA_PTX)?);
+            (comm.device_communicator(Requirements::new(1).mailbox_threads(32))?, comm.load(scattered_sums, LSA_PTX)?);
         send.write(&(0..3 * STRIDE).map(|index| index * (rank + 1)).collect::<Vec<_>>())?;
         // SAFETY: the ranges are in the buffers, and all ranks launch alike.
         unsafe { function.launch(&dev_comm, Grid::new(1, 32), (send.sym_ptr(), STRIDE.into(), recv.sym_ptr(), 299)) }?;
@@ -108,7 +108,7 @@ fn stamps_repeat_safely(target: Target) -> Outcome {
         target.world(ranks)?.each(|comm| {
             let warps = threads.div_ceil(32);
             let (slots, function) = (comm.alloc::<u32>((warps * SLOTS) as usize)?, comm.load(many_rounds, LSA_PTX)?);
-            let dev_comm = comm.device_communicator(Requirements::new(warps).mailboxes(32))?;
+            let dev_comm = comm.device_communicator(Requirements::new(warps).mailbox_threads(32))?;
             // The second launch goes on from the round that the first one saved, amid the wipes.
             for (first, rounds) in [(0, MAILBOX_STAMPS - 2), (MAILBOX_STAMPS - 2, cycles * MAILBOX_STAMPS + 110)] {
                 // SAFETY: each warp has its slots and its mailbox, and all ranks launch alike.
@@ -146,7 +146,7 @@ fn opening_one_that_is_not_there_is_named(target: Target) -> Outcome {
 }
 
 fn an_exchange_needs_a_pointer_per_rank(target: Target) -> Outcome {
-    assert_error(failed_exchange(target, Requirements::new(1).mailboxes(32), 2)?, &["2 pointers for 1 ranks"]);
+    assert_error(failed_exchange(target, Requirements::new(1).mailbox_threads(32), 2)?, &["2 pointers for 1 ranks"]);
     Ok(())
 }
 
@@ -154,8 +154,11 @@ fn bad_requirements_are_named(target: Target) -> Outcome {
     let world = target.world(2)?;
     let with =
         |requirements: fn(u32) -> Requirements| world.each(|comm| comm.device_communicator(requirements(comm.rank())));
-    assert_error(with(|_| Requirements::new(1).mailboxes(1025)), &["1025 threads", "at most 1024"]);
-    assert_error(with(|_| Requirements::new(0).mailboxes(32)), &["one mailbox per barrier"]);
-    assert_error(with(|rank| Requirements::new(1).mailboxes(32 * rank)), &["threads is 0 on rank 0 and 32 on rank 1"]);
+    assert_error(with(|_| Requirements::new(1).mailbox_threads(1025)), &["1025 threads", "at most 1024"]);
+    assert_error(with(|_| Requirements::new(0).mailbox_threads(32)), &["one mailbox per barrier"]);
+    assert_error(
+        with(|rank| Requirements::new(1).mailbox_threads(32 * rank)),
+        &["threads is 0 on rank 0 and 32 on rank 1"],
+    );
     Ok(())
 }

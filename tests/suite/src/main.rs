@@ -18,6 +18,7 @@ mod faults;
 mod harness;
 mod hooks;
 mod host;
+mod injection;
 mod linkable;
 mod machine_code;
 mod mailbox;
@@ -36,6 +37,7 @@ mod reference;
 mod rms_norm;
 mod rows;
 mod scaled_sum;
+mod soak;
 
 use std::process::ExitCode;
 
@@ -57,6 +59,7 @@ fn main() -> ExitCode {
     faults::register(&mut suite);
     hooks::register(&mut suite);
     host::register(&mut suite);
+    injection::register(&mut suite);
     linkable::register(&mut suite);
     machine_code::register(&mut suite);
     mailbox::register(&mut suite);
@@ -68,5 +71,6 @@ fn main() -> ExitCode {
     rms_norm::register(&mut suite);
     rows::register(&mut suite);
     scaled_sum::register(&mut suite);
+    soak::register(&mut suite);
     suite.run()
 }

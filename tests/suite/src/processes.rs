@@ -7,11 +7,13 @@ use std::time::Duration;
 use std::{env, thread};
 
 use symfuse::{
-    Algorithm, CollectiveOptions, Collectives, Communicator, Options, ReduceOp, Requirements, Sum, UniqueId, World,
+    Algorithm, CollectiveOptions, Collectives, Communicator, Grid, Options, ReduceOp, Requirements, Sum, UniqueId,
+    World,
 };
+use symfuse_test_kernels::misuse::panic_in_a_span;
 
 use crate::checker::{Checker, kinds};
-use crate::harness::{GPU, Outcome, Stop, Suite, Target, assert_error, tests};
+use crate::harness::{EMULATED_PTX, GPU, Outcome, Stop, Suite, Target, assert_error, tests};
 use crate::operation::{Combine, Operation};
 use crate::reference::Scalar;
 
@@ -24,6 +26,8 @@ pub fn register(suite: &mut Suite) {
         two_processes_join_by_id,
         a_rank_that_leaves_fails_the_communicator,
         a_rank_that_never_joins_is_an_error,
+        a_killed_rank_is_named,
+        a_panic_in_a_span_does_not_hang,
         disabled_windows_are_an_error,
         a_launchers_processes_do_every_operation,
         nccls_own_teams_are_nodes
@@ -35,6 +39,8 @@ pub fn play_child() -> Option<ExitCode> {
     let outcome = match env::var(ROLE).ok()?.as_str() {
         "second" => read_id().and_then(|id| join_and_sum(id, 1)),
         "leaver" => read_id().and_then(|id| join_and_part(id, 1)),
+        "victim" => read_id().and_then(work_until_killed),
+        "span" => panic_while_a_span_waits(),
         "launched" => launched(),
         "teams" => in_teams_of_two(),
         "alone" => join_alone(),
@@ -97,10 +103,69 @@ fn a_rank_that_leaves_fails_the_communicator(target: Target) -> Outcome {
 
 fn with_second_rank(target: Target, role: &str, first: fn(UniqueId, u32) -> Outcome) -> Outcome {
     target.world(2)?;
-    let (id, mut second) = (UniqueId::new(&Options::new())?, child(role)?.spawn()?);
-    second.stdin.take().unwrap().write_all(&id.to_bytes())?;
+    let (id, second) = start_second_rank(role)?;
     let first = first(id, 0);
     assert_succeeds(second).and(first)
+}
+
+fn start_second_rank(role: &str) -> Outcome<(UniqueId, Child)> {
+    let (id, mut second) = (UniqueId::new(&Options::new())?, child(role)?.spawn()?);
+    second.stdin.take().unwrap().write_all(&id.to_bytes())?;
+    Ok((id, second))
+}
+
+/// Starting a process and NCCL must fit in it.
+const JOINING: Duration = Duration::from_secs(10);
+
+/// Pushes and pulls by turns.
+fn work(id: UniqueId, rank: u32, mut after_each_call: impl FnMut(usize) -> Outcome) -> Outcome {
+    let comm = Communicator::join(id, rank, 2, 0, &Options::new().timeout(JOINING))?;
+    let (mut data, on) = (comm.alloc::<f32>(1 << 18)?, Collectives::new(&comm, &CollectiveOptions::new())?);
+    (0..).try_for_each(|call| {
+        on.all_reduce_in_place(data.slice_mut(..if call % 2 == 0 { 8 } else { 1 << 18 })?, Sum)?;
+        comm.synchronize()?;
+        after_each_call(call)
+    })
+}
+
+fn work_until_killed(id: UniqueId) -> Outcome {
+    work(id, 1, |_| Ok(()))
+}
+
+/// The survivor's communicator is dropped, and a new one works.
+pub fn a_killed_rank_is_named(target: Target) -> Outcome {
+    target.world(2)?;
+    let (id, mut victim) = start_second_rank("victim")?;
+    let fatal_call = 3 + victim.id() as usize % 2;
+    let outcome = work(id, 0, |call| if call == fatal_call { Ok(victim.kill()?) } else { Ok(()) });
+    victim.kill().and(victim.wait())?;
+    let Err(Stop::Failed(why)) = outcome else { panic!("the calls did not fail") };
+    assert!(why.contains("rank 1 did not reach"), "{why}");
+    let sums = target.new_world(2, JOINING)?.each(|comm| {
+        let mut data = comm.alloc(1)?;
+        data.write(&[4])?;
+        Collectives::new(comm, &CollectiveOptions::new())?.all_reduce_in_place(&mut data, Sum)?;
+        data.read()
+    })?;
+    assert_eq!(sums, [[8]; 2]);
+    Ok(())
+}
+
+/// It costs the process its CUDA context.
+fn a_panic_in_a_span_does_not_hang(target: Target) -> Outcome {
+    target.world(1)?;
+    assert_succeeds(child("span")?.spawn()?)
+}
+
+fn panic_while_a_span_waits() -> Outcome {
+    let world = World::gpu(&[0], &Options::new())?;
+    let comm = &world.ranks()[0];
+    let (dev_comm, function) =
+        (comm.device_communicator(Requirements::new(0))?, comm.load(panic_in_a_span, EMULATED_PTX)?);
+    // SAFETY: it touches no memory.
+    unsafe { function.launch(&dev_comm, Grid::new(1, 96), ()) }?;
+    assert_error(comm.synchronize(), &["panicked"]);
+    Ok(())
 }
 
 fn read_id() -> Outcome<UniqueId> {
@@ -133,7 +198,7 @@ fn without_windows() -> Outcome {
     assert_error(comm.device_communicator(Requirements::new(1)), &["no device API support"]);
     assert_error(Collectives::new(comm, &CollectiveOptions::new()), &["no device API support"]);
 
-    let (on, stream) = (Collectives::new(comm, &CollectiveOptions::new().or_nccl())?, comm.stream().unwrap());
+    let (on, stream) = (Collectives::new(comm, &CollectiveOptions::new().or_nccl(true))?, comm.stream().unwrap());
     let mut data = stream.clone_htod(&[3, 4])?;
     on.all_reduce_in_place(&mut data, symfuse::PreMulSum(2))?;
     assert_eq!((on.algorithm(), stream.clone_dtoh(&data)?), (Algorithm::Nccl, vec![6, 8]));

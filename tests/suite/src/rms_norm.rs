@@ -7,6 +7,7 @@ use symfuse::{
     bf16, f16, group,
 };
 
+use crate::all_reduce::LSA;
 use crate::harness::{BOTH, CPU, GPU, Outcome, Suite, Target, assert_error, tests};
 use crate::norm::{self, Buffers, Data, EPSILON, Fp8, Half, Shape};
 
@@ -27,6 +28,7 @@ pub fn register(suite: &mut Suite) {
         every_route_gives_the_same_bits,
         the_least_scratch_memory_is_enough,
         a_graph_can_be_replayed,
+        the_sum_is_rounded_before_the_residual_is_added,
         bad_arguments_are_named,
         a_missing_rank_is_named
     );
@@ -258,6 +260,25 @@ fn bad_arguments_are_named(target: Target) -> Outcome {
         let to = output.slice_mut(..12)?;
         assert_error(nccl.all_reduce_rms_norm(input, residual.slice_mut(..12)?, weight, 0.0, to), &["are NCCL's"]);
         assert!(residual.read()? == [f16::ONE; 40_000] && output.read()? == [f16::ZERO; 40_000]);
+        Ok(())
+    })?;
+    Ok(())
+}
+
+/// 256 + 1 is 256 in bf16, and so is that plus 1. Without the first rounding it would be 258.
+fn the_sum_is_rounded_before_the_residual_is_added(target: Target) -> Outcome {
+    target.world(2)?.each(|comm| {
+        let filled = |value: f32| {
+            let mut buffer = comm.alloc(64)?;
+            buffer.write(&[bf16::from_f32(value); 64]).map(|()| buffer)
+        };
+        for algorithm in LSA {
+            let on = Collectives::new(comm, &CollectiveOptions::new().algorithm(algorithm))?;
+            let (input, mut residual) = (filled([256.0, 1.0][comm.rank() as usize])?, filled(1.0)?);
+            let (weight, mut output) = (filled(1.0)?, filled(0.0)?);
+            on.all_reduce_rms_norm(&input, &mut residual, &weight, 0.0, &mut output)?;
+            assert_eq!(residual.read()?, [bf16::from_f32(256.0); 64], "{algorithm:?}");
+        }
         Ok(())
     })?;
     Ok(())

@@ -97,7 +97,8 @@ fn a_reduced_row_stays_in_registers(target: Target) -> Outcome {
 /// The grids and the slots change from launch to launch, so a slot that was not wiped shows an old value.
 fn the_board_is_empty_for_each_kernel(target: Target) -> Outcome {
     target.world(2)?.each(|comm| {
-        let (dev_comm, sums) = (comm.device_communicator(Requirements::new(3).board(300))?, comm.alloc::<u64>(3)?);
+        let (dev_comm, sums) =
+            (comm.device_communicator(Requirements::new(3).board_slots(300))?, comm.alloc::<u64>(3)?);
         let function = comm.load(fusion::board_sums, FUSION_PTX)?;
         for round in 0..12 {
             let (blocks, value) = ([3, 1, 2][round % 3], (0x1_0000_0001 * round as u64) << comm.rank());
@@ -118,7 +119,7 @@ fn the_board_names_a_bad_slot(target: Target) -> Outcome {
     {
         let outcome = target.new_world(1, Duration::from_secs(1))?.each(|comm| {
             let (dev_comm, sums) =
-                (comm.device_communicator(Requirements::new(1).board(board))?, comm.alloc::<u64>(1)?);
+                (comm.device_communicator(Requirements::new(1).board_slots(board))?, comm.alloc::<u64>(1)?);
             let function = comm.load(fusion::board_sums, FUSION_PTX)?;
             // SAFETY: the board checks its slots.
             unsafe { function.launch(&dev_comm, Grid::new(1, 32), (sums.sym_ptr(), 1, shift, slots)) }?;

@@ -1,7 +1,7 @@
 //! The reduce-scatter that scales and casts.
 
 use fastrand::Rng;
-use symfuse::{CollectiveOptions, Collectives, Element, F8E4M3, F8E5M2, Gradient, bf16, f16};
+use symfuse::{CollectiveOptions, Collectives, Element, F8E4M3, F8E5M2, ScaledElement, bf16, f16};
 
 use crate::harness::{BOTH, Outcome, Suite, Target, assert_error, tests};
 use crate::reference::Scalar;
@@ -10,7 +10,10 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, BOTH, every_pair_of_types_is_rounded_once, lengths_must_fit);
 }
 
-fn check<T: Gradient + Scalar + Into<f64>, U: Element<Wide = f32> + Scalar>(target: Target, ranks: usize) -> Outcome {
+fn check<T: ScaledElement + Scalar + Into<f64>, U: Element<Wide = f32> + Scalar>(
+    target: Target,
+    ranks: usize,
+) -> Outcome {
     let longest = if target == Target::Cpu { 3001 } else { 300_001 };
     let mut rng = Rng::with_seed(ranks as u64);
     let inputs: Vec<Vec<T>> = (0..ranks).map(|_| (0..ranks * longest).map(|_| T::random(&mut rng)).collect()).collect();
@@ -46,7 +49,7 @@ fn check<T: Gradient + Scalar + Into<f64>, U: Element<Wide = f32> + Scalar>(targ
 }
 
 fn every_pair_of_types_is_rounded_once(target: Target) -> Outcome {
-    fn from<T: Gradient + Scalar + Into<f64>>(target: Target) -> Outcome {
+    fn from<T: ScaledElement + Scalar + Into<f64>>(target: Target) -> Outcome {
         check::<T, f32>(target, 3)?;
         check::<T, f16>(target, 2)?;
         check::<T, bf16>(target, 8)?;

@@ -9,22 +9,10 @@ use super::Foreign;
 use super::memory::Pointer;
 use crate::collectives::call::{Buffers, Call, Kind};
 use crate::collectives::operator::Reduction;
+use crate::element::ElementType;
 use crate::error::require;
 use crate::gpu::Stream;
 use crate::{Calls, Collective, Error, NormElement, Normed, ReduceOp, Result};
-
-/// An element type that is chosen at run time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ElementType {
-    pub name: &'static str,
-    pub bytes: usize,
-}
-
-impl ElementType {
-    pub const fn of<T: Element>() -> Self {
-        Self { name: T::NAME, bytes: size_of::<T>() }
-    }
-}
 
 pub struct RawCall {
     pub collective: Collective,
@@ -75,7 +63,7 @@ impl Foreign {
         self.on(stream).submit(Call {
             kind: Kind::Collective(collective),
             buffers: Buffers::Apart([send?, recv?]),
-            item_bytes: element.bytes,
+            element,
             reduction: op.map(|op| Reduction { op, element: element.name, element_bytes: element.bytes, scalar: None }),
             root: root as u32,
             stream: None,

@@ -1,19 +1,21 @@
 //! The program's pointers: whether a kernel can use them, and which are in windows.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering;
 
 use symfuse_kernels::Window;
 
 use super::Foreign;
 use crate::collectives::operand::{Buffer, Place};
 use crate::error::require;
-use crate::rendezvous::lock;
+use crate::sync::lock;
 use crate::{Error, Result};
 
 pub(super) struct KnownWindow {
     handle: u64,
     addresses: Range<u64>,
     window: Window,
+    number: u32,
 }
 
 /// A pointer, under its argument's name.
@@ -53,7 +55,12 @@ impl Foreign {
                 "`memory` overlaps the window that was added at {start:#x}; remove that one first"
             );
         }
-        windows.push(KnownWindow { handle, addresses, window });
+        windows.push(KnownWindow {
+            handle,
+            addresses,
+            window,
+            number: self.collectives.rank.windows.fetch_add(1, Ordering::Relaxed),
+        });
         Ok(())
     }
 
@@ -72,7 +79,7 @@ impl Foreign {
             return Err(Error::InvalidArgument(format!("{name} would end beyond the address space; check the count")));
         };
         if len == 0 {
-            return Ok(Buffer::at(rank, Place { address: 0, shared: None }, 0));
+            return Ok(Buffer::at(rank, Place::plain(0), 0));
         }
         require!(address != 0, "{name} is null; pass memory of this rank's GPU");
         require!(
@@ -82,11 +89,15 @@ impl Foreign {
         let in_window = lock(&self.windows)
             .iter()
             .find(|known| known.addresses.start <= address && end <= known.addresses.end)
-            .map(|known| known.window.at_byte(address - known.addresses.start));
+            .map(|known| Place {
+                address,
+                shared: Some(known.window.at_byte(address - known.addresses.start)),
+                window: known.number,
+            });
         if let Some(gpu) = rank.as_gpu().filter(|_| in_window.is_none()) {
             gpu.check_address(name, address)?;
             gpu.check_address(name, end - 1)?;
         }
-        Ok(Buffer::at(rank, Place { address, shared: in_window.filter(|_| may_be_shared) }, len))
+        Ok(Buffer::at(rank, in_window.filter(|_| may_be_shared).unwrap_or(Place::plain(address)), len))
     }
 }

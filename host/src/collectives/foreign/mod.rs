@@ -7,16 +7,17 @@ mod calls;
 mod memory;
 
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, mpsc};
-use std::{mem, thread};
+use std::mem;
+use std::sync::{Arc, Mutex};
 
-pub use calls::{ElementType, NormOutput, RawCall, RawNorm};
+pub use calls::{NormOutput, RawCall, RawNorm};
 use memory::KnownWindow;
 
+pub use crate::element::ElementType;
 use crate::gpu::{self, Entered};
 use crate::rank::Device;
 use crate::rendezvous::Rendezvous;
-use crate::world::on_threads;
+use crate::sync::{on_threads, within};
 use crate::{CollectiveOptions, Collectives, Communicator, Error, Options, Result, driver_version};
 
 /// One rank.
@@ -48,8 +49,7 @@ impl Foreign {
         let devices = unsafe { gpu::Device::borrow(nccl, are_all, &options) }?;
         let rendezvous = are_all.then(|| Arc::new(Rendezvous::new(devices.len())));
 
-        // NCCL waits for ever for a missing rank, so the wait is left to a thread that can be abandoned.
-        let ((sender, wrapped), timeout, watched) = (mpsc::channel(), options.timeout, devices.clone());
+        let (timeout, watched) = (options.timeout, devices.clone());
         let set_up = move |device: gpu::Device| {
             let ordinal = device.context().ordinal();
             let comm = Communicator::new(Device::Gpu(device), rendezvous.clone(), &options)?;
@@ -58,18 +58,21 @@ impl Foreign {
             }
             Self::new(&comm, &collective_options)
         };
-        thread::spawn(move || sender.send(on_threads(devices, set_up)).is_ok());
-        let late = Error::RanksLate { call: "symfuseCommCreate", waited: timeout };
-        let ranks = wrapped.recv_timeout(timeout).unwrap_or(Err(late));
+        let ranks = within(timeout, "symfuseCommCreate", move || on_threads(devices, set_up));
         if let Err(late @ Error::RanksLate { .. }) = &ranks {
             watched.into_iter().for_each(|device| device.give_up(late));
         }
         ranks
     }
 
-    /// Fails if a kernel has.
+    /// Fails if the rank has, or NCCL's work for it.
     pub fn check_health(&self) -> Result<()> {
-        self.collectives.rank.check_health()
+        self.collectives.rank.check_health()?;
+        self.collectives.rank.as_gpu().map_or(Ok(()), gpu::Device::check_nccl)
+    }
+
+    pub fn abort(&self) {
+        self.collectives.rank.abort();
     }
 
     /// Waits for the GPU, and frees the rank unless that would never end.
@@ -77,10 +80,11 @@ impl Foreign {
         let Some(gpu) = self.collectives.rank.as_gpu() else { return self.collectives.rank.synchronize() };
         let _context = Entered::anywhere()?;
         if let Err(error) = gpu.quiesce() {
+            let cause = self.collectives.rank.check_health().and(Err(error));
             mem::forget(self);
-            return Err(error);
+            return cause;
         }
-        let health = self.check_health();
+        let health = self.collectives.rank.check_health();
         drop(self);
         health
     }

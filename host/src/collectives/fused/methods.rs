@@ -3,7 +3,7 @@
 use symfuse_kernels::Element;
 
 use super::rms_norm::Operands;
-use super::{Gradient, NormElement, Normed};
+use super::{NormElement, Normed, ScaledElement};
 use crate::{Calls, Collectives, Input, Output, Plain, Result};
 
 /// Gives [`Collectives`] and [`Calls`] the same methods.
@@ -68,7 +68,7 @@ operations! {
 
     /// Rank `i`'s `recv` gets the sum of block `i` of all ranks' `send`, times that rank's `scale`. The
     /// sum and the product are in `f32`, and are rounded once to `U`; fp8 saturates. The ranks are in one node.
-    fn reduce_scatter_scaled[T: Gradient, U: Element<Wide = f32> + Plain](
+    fn reduce_scatter_scaled[T: ScaledElement, U: Element<Wide = f32> + Plain](
         send: impl Into<Input<'a, T>>,
         recv: impl Into<Output<'a, U>>,
         scale: f32

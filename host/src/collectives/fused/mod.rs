@@ -7,7 +7,7 @@ mod scaled_sum;
 
 pub use norm_plan::BOARD_SLOTS;
 pub use rms_norm::{NormElement, Normed};
-pub use scaled_sum::Gradient;
+pub use scaled_sum::ScaledElement;
 
 use super::lsa::Lsa;
 use super::operand::{Buffer, Place};
@@ -15,7 +15,7 @@ use super::tracking::tracking_stream;
 use super::{Algorithm, Calls};
 use crate::error::require;
 use crate::gpu::Stream;
-use crate::rendezvous::lock;
+use crate::sync::lock;
 use crate::{Error, Result};
 
 /// A buffer, under its argument's name.
@@ -52,6 +52,7 @@ impl<'a> Calls<'_, 'a> {
     /// that can refuse the call, and returns what launches it.
     fn fuse<const N: usize, F: FnOnce() -> Result<()>>(
         &self,
+        has_peers: bool,
         mut arguments: [Option<Argument<'_>>; N],
         prepare: impl FnOnce([Option<Place>; N], Option<Stream<'a>>) -> Result<F>,
     ) -> Result<()> {
@@ -78,7 +79,7 @@ impl<'a> Calls<'_, 'a> {
             (extents[index], _in_use[index]) = (Some(extent), guard);
         }
         let launch = prepare(extents.map(|extent| extent.map(|extent| extent.place)), self.stream)?;
-        collectives.in_order(self.stream, launch)
+        collectives.in_order(self.stream, has_peers, launch)
     }
 }
 

@@ -10,7 +10,9 @@ use super::Argument;
 use super::norm_plan::{Layout, MAX_HIDDEN, NormPlan, Route};
 use crate::collectives::moves::{Moves, alone, parts};
 use crate::collectives::operand::Place;
+use crate::element::ElementType;
 use crate::error::require;
+use crate::signature::{Description, RMS_NORM, Spot};
 use crate::{Backend, Calls, Collective, Input, Output, Plain, Result};
 
 /// A type that RMSNorm works on: [`f16`](struct@f16) or [`bf16`].
@@ -67,7 +69,7 @@ impl<T> fmt::Debug for Normed<'_, T> {
 pub(super) struct Operands<'a> {
     /// The input, the residual, the weight, the output and the scales.
     arguments: [Option<Argument<'a>>; 5],
-    element: &'static str,
+    element: ElementType,
     format: u32,
     scale: f32,
 }
@@ -86,7 +88,7 @@ impl<'a> Operands<'a> {
             to.values,
             to.scales,
         ];
-        Self { arguments, element: T::NAME, format: to.format, scale: to.scale }
+        Self { arguments, element: ElementType::of::<T>(), format: to.format, scale: to.scale }
     }
 
     /// The numbers of tokens and of elements in each.
@@ -122,7 +124,7 @@ impl<'a> Calls<'_, 'a> {
         let row_bytes = 2 * u64::from(hidden);
         let output_bytes = if format == UNQUANTISED { row_bytes } else { hidden.into() };
 
-        self.fuse(arguments, |places, stream| {
+        self.fuse(sums_first, arguments, |places, stream| {
             let is_plain = places[0].is_some_and(|input| input.shared.is_none());
             let plan =
                 if sums_first { NormPlan::fused(lsa, tokens, hidden, is_plain)? } else { NormPlan::local(lsa, hidden) };
@@ -130,18 +132,31 @@ impl<'a> Calls<'_, 'a> {
             let [input, residual, weight, output, scales] = places.map(|place| place.map_or(0, Place::local));
             let output_bits = if format == UNQUANTISED { output } else { 2 * output };
             let is_aligned = (row_bytes | input | residual | weight | output_bits).is_multiple_of(16);
+            let buffers = [places[0].map(|input| input.spot(None)).unwrap_or_default(), Spot::default()];
+            let described = Description::of(RMS_NORM, element, tokens as u64 * row_bytes);
+            let signature = Description { hidden: hidden as u16, buffers, ..described }.sign();
+            let piece_bytes = plan.piece.min(tokens) as u64 * row_bytes;
+            let moves = Moves::local(lsa, Collective::AllGather, piece_bytes, stream, signature);
+            let load = |aligned| {
+                lsa.kernels
+                    .norm(plan.route.name(), aligned, element.name)
+                    .map_err(|error| if sums_first { moves.explain(error) } else { error })
+            };
             if matches!(lsa.rank.properties.backend, Backend::Gpu { ranks_on_device: 2.., .. }) {
                 // A neighbour's alignment may differ, and it could not load its kernel while this one waits for it.
-                lsa.kernels.norm(plan.route.name(), !is_aligned, element)?;
+                load(!is_aligned)?;
             }
-            let function = lsa.kernels.norm(plan.route.name(), is_aligned, element)?;
-            let moves = Moves::local(lsa, Collective::AllGather, plan.piece.min(tokens) as u64 * row_bytes, stream);
-            if is_staged {
+            let function = load(is_aligned)?;
+            let only_meets = sums_first && tokens == 0;
+            if is_staged || only_meets {
                 moves.prepare_copy()?;
             }
             function.check(&lsa.dev_comm, plan.layout(plan.piece.min(tokens).max(1) as u32).grid)?;
 
             Ok(move || {
+                if only_meets {
+                    moves.meet_peers()?;
+                }
                 for first in (0..tokens).step_by(plan.piece) {
                     let (count, first) = (plan.piece.min(tokens - first) as u32, first as u64);
                     let (from, slot) = (input + first * row_bytes, lsa.staging.slots(0)[0]);
@@ -180,7 +195,6 @@ impl<'a> Calls<'_, 'a> {
                         moves.launch_with(&function, grid, (norm,))?;
                     }
                 }
-                lsa.rank.as_gpu().filter(|_| sums_first).inspect(|gpu| gpu.count_collective());
                 Ok(())
             })
         })

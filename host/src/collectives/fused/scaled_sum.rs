@@ -7,20 +7,22 @@ use symfuse_kernels::{Element, bf16, f16};
 use super::Argument;
 use crate::collectives::moves::{Moves, parts, shared};
 use crate::collectives::operand::Place;
+use crate::element::ElementType;
 use crate::error::require;
+use crate::signature::{Description, SCALED_SUM, Spot};
 use crate::{Calls, Collective, Grid, Input, Output, Plain, Result};
 
 /// A type whose sums can be scaled and cast: `f32`, [`f16`](struct@f16) or [`bf16`].
-pub trait Gradient: Element<Wide = f32> + Plain + Sealed {}
+pub trait ScaledElement: Element<Wide = f32> + Plain + Sealed {}
 
 pub trait Sealed {}
 
 impl Sealed for f32 {}
 impl Sealed for f16 {}
 impl Sealed for bf16 {}
-impl Gradient for f32 {}
-impl Gradient for f16 {}
-impl Gradient for bf16 {}
+impl ScaledElement for f32 {}
+impl ScaledElement for f16 {}
+impl ScaledElement for bf16 {}
 
 impl<'a> Calls<'_, 'a> {
     pub(super) fn scaled_sum<T: Element, U: Element>(
@@ -38,19 +40,25 @@ impl<'a> Calls<'_, 'a> {
         let bytes = (count * size_of::<T>()) as u64;
         let arguments = [Argument::read::<T>("`send`", send.0), Argument::written::<U>("`recv`", recv.0)];
 
-        self.fuse(arguments, |places, stream| {
+        self.fuse(true, arguments, |places, stream| {
             let (window, [from, to]) =
                 (places[0].and_then(|send| send.shared), places.map(|place| place.map_or(0, Place::local)));
             let piece = if window.is_some() { bytes.max(1) } else { lsa.staging.piece(ranks) };
-            let moves = Moves::local(lsa, Collective::ReduceScatter, piece.min(bytes), stream);
-            let grid = Grid::new(moves.plan.blocks, moves.plan.threads.min(THREADS));
-            let function = lsa.kernels.scaled_sum(T::NAME, U::NAME)?;
+            let buffers = [places[0].map(|send| send.spot(None)).unwrap_or_default(), Spot::default()];
+            let signature =
+                Description { buffers, ..Description::of(SCALED_SUM, ElementType::of::<T>(), bytes) }.sign();
+            let moves = Moves::local(lsa, Collective::ReduceScatter, piece.min(bytes), stream, signature);
+            let grid = Grid::new(moves.plan.blocks, moves.plan.block_threads.min(THREADS));
+            let function = lsa.kernels.scaled_sum(T::NAME, U::NAME).map_err(|error| moves.explain(error))?;
             function.check(&lsa.dev_comm, grid)?;
-            if window.is_none() {
+            if window.is_none() || bytes == 0 {
                 moves.prepare_copy()?;
             }
 
             Ok(move || {
+                if bytes == 0 {
+                    moves.meet_peers()?;
+                }
                 for start in (0..bytes).step_by(piece as usize) {
                     let (length, slot) = (piece.min(bytes - start), lsa.staging.slots(0)[0]);
                     let call = ScaledSum {
@@ -68,7 +76,6 @@ impl<'a> Calls<'_, 'a> {
                         moves.launch_with(&function, grid, (call,))?;
                     }
                 }
-                lsa.rank.as_gpu().inspect(|gpu| gpu.count_collective());
                 Ok(())
             })
         })

@@ -17,6 +17,8 @@ pub(super) enum Access {
     Load,
     /// A load that waits for a peer's store.
     Poll,
+    /// A load that only a long wait makes. It is not counted.
+    Peek,
     Store,
 }
 
@@ -37,6 +39,7 @@ impl Path {
         match access {
             Access::Poll if !remote => self.trips += u64::from(core::mem::take(&mut self.sent)),
             Access::Load | Access::Poll => self.loading |= remote,
+            Access::Peek => {}
             Access::Store => {
                 self.trips += 2 * u64::from(core::mem::take(&mut self.loading));
                 self.sent |= remote;

@@ -16,7 +16,7 @@ fn admit(address: u64, bytes: u64, access: Access) {
             FaultKind::Misaligned
         } else if let Some(owner) = owner {
             thread.follow(thread.path.get().after(access, owner != machine.rank));
-            if owner != machine.rank {
+            if owner != machine.rank && access != Access::Peek {
                 let traffic = &thread.launch.traffic;
                 let counter = if access == Access::Store { &traffic.stored } else { &traffic.loaded };
                 counter.set(counter.get() + bytes);
@@ -77,6 +77,24 @@ pub unsafe fn store_flag(address: u64, value: u32) {
 
 pub unsafe fn add_to_flag(address: u64, value: u32) -> u32 {
     flag(address, Access::Store).fetch_add(value, Ordering::Relaxed)
+}
+
+fn word<'launch>(address: u64, access: Access) -> &'launch AtomicU64 {
+    admit(address, 8, access);
+    // SAFETY: admitted memory outlives the launch, and words are only accessed atomically.
+    unsafe { AtomicU64::from_ptr(address as *mut u64) }
+}
+
+pub unsafe fn load_word(address: u64) -> u64 {
+    word(address, Access::Poll).load(Ordering::Acquire)
+}
+
+pub unsafe fn peek_word(address: u64) -> u64 {
+    word(address, Access::Peek).load(Ordering::Relaxed)
+}
+
+pub unsafe fn store_word(address: u64, value: u64) {
+    word(address, Access::Store).store(value, Ordering::Relaxed);
 }
 
 pub fn release_fence() {

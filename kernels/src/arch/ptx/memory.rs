@@ -86,6 +86,31 @@ pub unsafe fn store_flag(address: u64, value: u32) {
     unsafe { asm!("st.relaxed.sys.global.u32 [{}], {};", in(reg64) address, in(reg32) value, options(nostack)) }
 }
 
+/// An acquiring load of an 8-byte flag.
+#[inline(always)]
+pub unsafe fn load_word(address: u64) -> u64 {
+    let value;
+    // SAFETY: the caller's address is valid, aligned and global.
+    unsafe { asm!("ld.acquire.sys.global.b64 {}, [{}];", out(reg64) value, in(reg64) address, options(nostack)) };
+    value
+}
+
+/// A relaxed load of one, aside from a call's work.
+#[inline(always)]
+pub unsafe fn peek_word(address: u64) -> u64 {
+    let value;
+    // SAFETY: the caller's address is valid, aligned and global.
+    unsafe { asm!("ld.relaxed.sys.global.b64 {}, [{}];", out(reg64) value, in(reg64) address, options(nostack)) };
+    value
+}
+
+/// A relaxed store of one.
+#[inline(always)]
+pub unsafe fn store_word(address: u64, value: u64) {
+    // SAFETY: the caller's address is valid, aligned and global.
+    unsafe { asm!("st.relaxed.sys.global.b64 [{}], {};", in(reg64) address, in(reg64) value, options(nostack)) }
+}
+
 /// A relaxed addition that returns the old value.
 #[inline(always)]
 pub unsafe fn add_to_flag(address: u64, value: u32) -> u32 {

@@ -6,10 +6,12 @@ use anyhow::{Result, ensure};
 use clap::{ValueEnum, value_parser};
 use symfuse::{Algorithm, Collective, ReduceOp};
 
+use super::machine::Appetite;
 use crate::operation::{Combine, Kind};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, disable_help_subcommand = true)]
+#[command(after_help = "Flags follow the operation's name.")]
 pub struct Command {
     /// What to time
     #[arg(required = true)]
@@ -80,7 +82,7 @@ pub struct Args {
     #[arg(short = 'n', long = "iters", value_name = "N", default_value_t = 20, value_parser = value_parser!(u32).range(1..))]
     pub iterations: u32,
 
-    /// Untimed calls before them
+    /// Untimed calls before them; a first one always loads the kernels
     #[arg(short = 'w', long = "warmup_iters", value_name = "N", default_value_t = 1)]
     pub warm_ups: u32,
 
@@ -109,7 +111,7 @@ pub struct Args {
     pub graph_replays: u32,
 
     /// Blocks per rank [default: by size]
-    #[arg(short = 'V', long = "device_cta_count", value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    #[arg(short = 'V', long = "device_cta_count", value_name = "N", value_parser = value_parser!(u32).range(1..=4096))]
     pub blocks: Option<u32>,
 
     /// Shift both buffers by this many elements
@@ -191,7 +193,7 @@ pub enum Op {
     Mulsum,
     All,
     /// For an operation that only copies
-    #[value(hide = true)]
+    #[value(skip)]
     None,
 }
 
@@ -235,7 +237,7 @@ pub enum Rival {
 
 /// A value as it is written on the command line.
 pub fn name(value: &impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_else(|| "none".to_owned())
 }
 
 impl Args {
@@ -250,14 +252,40 @@ impl Args {
     }
 
     /// Refuses flags that contradict each other.
-    pub fn validate(&self) -> Result<()> {
+    pub fn validate(&self, operation: Name) -> Result<()> {
         let (min, max, gpus) = (self.min_bytes, self.max_bytes, self.gpus);
         ensure!(min <= max, "-b is {min} bytes and -e is {max}; -b must not be above -e");
         ensure!(self.step_bytes > 0 || self.step_factor > 1, "-i is 0, so the size would never grow; raise -i or -f");
         ensure!(self.plot.is_none() || self.plot != self.json, "-J and --plot name the same file; give each its own");
         ensure!(self.root < self.ranks(), "-r is {} and there are {} ranks, numbered from 0", self.root, self.ranks());
         ensure!(self.ranks() >= gpus, "--ranks {} leaves some of the {gpus} GPUs of -g idle; lower -g", self.ranks());
+        let (ranks, node) = (self.ranks(), self.ranks_per_node.unwrap_or(self.ranks()));
+        ensure!(ranks.is_multiple_of(node), "--ranks-per-node is {node}; it must divide the {ranks} ranks");
+        let (algo, by_default) = (name(&self.algo), self.algo == Algo::Lsa);
+        ensure!(
+            node == ranks || by_default || self.algo == Algo::Pull,
+            "--algo {algo} works within one node; leave out --ranks-per-node"
+        );
+        ensure!(
+            self.algo != Algo::Multimem
+                || operation == Name::AllReduce && matches!(self.op, Op::Sum | Op::Mulsum | Op::All),
+            "--algo multimem does only an all-reduce that sums; change the operation or -o"
+        );
+        ensure!(
+            operation != Name::SendRecv || by_default && self.blocks.is_none() && self.block_threads.is_none(),
+            "NCCL does a send-recv; leave out --algo, -V and --block-threads"
+        );
         Ok(())
+    }
+
+    pub fn appetite(&self) -> Appetite {
+        let bytes = self.max_bytes as u128 + 8 * u128::from(self.unalign);
+        // A check has the input, the result, what was there before, and what came.
+        Appetite {
+            flags: "-e, -u or --ranks",
+            buffers: 2 * bytes,
+            copies: if self.checks > 0 { 4 * bytes } else { bytes },
+        }
     }
 
     pub fn ranks(&self) -> u32 {

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{iter, thread};
 
+use anyhow::Context;
 use fastrand::Rng;
 use symfuse::{
     Algorithm, CollectiveOptions, Collectives, Communicator, Error, Plan, ReduceOp, Result, SymBuffer, World,
@@ -78,7 +79,7 @@ pub struct Bench<'a, T> {
 impl<'a, T: Scalar> Bench<'a, T> {
     const GUARD: usize = GUARD_BYTES / size_of::<T>();
 
-    pub fn new(world: &'a World, args: &'a Args) -> Result<Self> {
+    pub fn new(world: &'a World, args: &'a Args) -> anyhow::Result<Self> {
         let start = Self::GUARD + args.unalign as usize;
         let span = start..start.saturating_add(args.max_bytes / size_of::<T>());
         let len = span.end.saturating_add(Self::GUARD);
@@ -87,18 +88,20 @@ impl<'a, T: Scalar> Bench<'a, T> {
         let ours = args.blocks.into_iter().fold(ours, CollectiveOptions::blocks);
         let through_nccl = CollectiveOptions::new().algorithm(Algorithm::Nccl);
         let nccl = args.vs.map(|_| through_nccl);
-        let ranks = world.each(|comm| {
+        let contenders =
+            world.each(|comm| iter::once(ours).chain(nccl).map(|options| Collectives::new(comm, &options)).collect());
+        let contenders = contenders.context("cannot set up the collectives of --algo, -V and --block-threads")?;
+        let ranks = world.each_with(contenders, |comm, contenders| {
             let (mut send, mut recv) = (comm.alloc(len)?, comm.alloc(len)?);
             let mut rng = Rng::with_seed(comm.rank().into());
             let data: Vec<_> = iter::repeat_with(|| T::random(&mut rng)).take(len).collect();
             send.write(&data)?;
             recv.write(&data)?;
-            let contenders =
-                iter::once(ours).chain(nccl).map(|options| Collectives::new(comm, &options)).collect::<Result<_>>()?;
             let tally = || Ok::<_, Error>((Collectives::new(comm, &through_nccl)?, comm.alloc(1)?));
             let tally = (world.ranks().len() < comm.size() as usize).then(tally).transpose()?;
             Ok(Rank { send, recv, contenders, place: [comm.rank(), comm.size()], is_staged: args.staged, tally })
-        })?;
+        });
+        let ranks = ranks.context("cannot set up the buffers of -e and -u")?;
         Ok(Self { world, args, ranks, span, rng: Rng::with_seed(0) })
     }
 

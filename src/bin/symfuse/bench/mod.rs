@@ -2,6 +2,7 @@
 
 mod args;
 mod json;
+mod machine;
 mod measure;
 mod plot;
 mod rms_norm;
@@ -10,10 +11,11 @@ mod table;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use args::{Algo, BackendChoice, DataType, Fused, Name, Op};
+use anyhow::{Context, Result, ensure};
+use args::{Algo, DataType, Fused, Name, Op};
 pub use args::{Args, Command};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use machine::open_world;
 use measure::{Bench, Case, Timing};
 use symfuse::{Backend, Communicator, Error, F8E4M3, F8E5M2, Launcher, Options, Plan, World, bf16, f16};
 
@@ -40,7 +42,7 @@ impl Row {
     fn what_ran(&self) -> (String, u32, u32) {
         self.plan.map_or_else(
             || ("nccl".to_owned(), 0, 0),
-            |plan| (Algo::name_of(plan.algorithm), plan.blocks, plan.threads),
+            |plan| (Algo::name_of(plan.algorithm), plan.blocks, plan.block_threads),
         )
     }
 }
@@ -95,7 +97,7 @@ impl Command {
 fn run(operation: Name, mut args: Args, options: Options) -> Result<()> {
     let launcher = Launcher::detect()?.filter(|launcher| launcher.size > 1);
     launcher.map(|launcher| args.adopt_launcher(launcher.size)).transpose()?;
-    args.validate()?;
+    args.validate(operation)?;
     if launcher.is_some_and(|launcher| launcher.rank > 0) {
         (args.json, args.plot) = (None, None);
         table::silence();
@@ -106,9 +108,10 @@ fn run(operation: Name, mut args: Args, options: Options) -> Result<()> {
     let options = args.ranks_per_node.into_iter().fold(options, Options::ranks_per_node);
     let options = if args.timeout == 0 { options } else { options.timeout(Duration::from_secs(args.timeout.into())) };
     let world = if launcher.is_some() {
+        args.appetite().fits_the_host(1, false)?;
         Communicator::from_launcher(&options)?.into()
     } else {
-        open_world([args.ranks(), args.gpus], args.backend, args.vs.is_some(), &options)?
+        open_world([args.ranks(), args.gpus], args.backend, args.vs.is_some(), &args.appetite(), &options)?
     };
 
     let root = if operation.kind().has_root() { args.root.into() } else { -1 };
@@ -153,38 +156,15 @@ fn run(operation: Name, mut args: Args, options: Options) -> Result<()> {
 fn check_output(flag: &str, file: &Path) -> Result<()> {
     let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     ensure!(folder.is_dir(), "{flag}: there is no folder {}; create it first", folder.display());
-    ensure!(!file.is_dir(), "{flag}: {} is a folder; name a file", file.display());
-    Ok(())
+    let is_folder = file.is_dir() || file.to_string_lossy().ends_with('/');
+    ensure!(!is_folder, "{flag}: {} is a folder; name a file", file.display());
+    tempfile::tempfile_in(folder).map(drop).with_context(|| format!("{flag}: cannot write to {}", folder.display()))
 }
 
 /// It shows only if standard error is a terminal, and is drawn only between measurements.
 fn progress_bar(steps: u64) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg:24}")?;
     Ok(ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear))
-}
-
-fn open_world([ranks, gpus]: [u32; 2], backend: BackendChoice, needs_nccl: bool, options: &Options) -> Result<World> {
-    let why_cpu = if backend == BackendChoice::Cpu {
-        "--backend is cpu".to_owned()
-    } else {
-        if ranks > gpus {
-            // SAFETY: the command has started no thread yet.
-            unsafe { symfuse::prepare_shared_gpu(ranks.div_ceil(gpus)) }?;
-        }
-        match symfuse::gpus() {
-            Err(error @ Error::NoGpu(_)) if backend == BackendChoice::Auto => error.to_string(),
-            found => {
-                let found = found?.len();
-                ensure!(gpus as usize <= found, "-g is {gpus} and this machine has {found}; use --ranks to share them");
-                let devices: Vec<_> = (0..ranks).map(|rank| (rank % gpus) as usize).collect();
-                return Ok(World::gpu(&devices, options)?);
-            }
-        }
-    };
-    if needs_nccl {
-        bail!("--vs nccl needs a GPU ({why_cpu}); leave it out to run on the CPU back end");
-    }
-    Ok(World::cpu(ranks as usize, options)?)
 }
 
 fn sweep<T: Scalar>(
@@ -195,7 +175,7 @@ fn sweep<T: Scalar>(
     progress: &ProgressBar,
 ) -> Result<()> {
     progress.set_message("preparing");
-    let mut bench = Bench::<T>::new(world, args).context("cannot set up, with buffers for -e and -u")?;
+    let mut bench = Bench::<T>::new(world, args)?;
     let kind = results.operation.kind();
     let blocks = kind.blocks(results.ranks as usize).into_iter().max().unwrap_or(1);
     for (op, combine) in args.ops(kind) {
@@ -208,6 +188,7 @@ fn sweep<T: Scalar>(
                 progress.inc(args.size_count());
                 continue;
             }
+            Err(error @ Error::NotResident { .. }) => return Err(error).context("-V and --block-threads"),
             prepared => prepared?,
         }
         if results.rows.is_empty() {

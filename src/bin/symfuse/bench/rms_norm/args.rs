@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{ValueEnum, value_parser};
 
 use crate::bench::args::{Algo, BackendChoice, Rival};
+use crate::bench::machine::Appetite;
 use crate::norm::{Fp8, Shape};
 
 #[derive(clap::Args)]
@@ -69,6 +70,13 @@ pub enum Scale {
 impl Args {
     pub fn ranks(&self) -> u32 {
         self.ranks.unwrap_or(self.gpus)
+    }
+
+    /// The default numbers of tokens fit any machine.
+    pub fn appetite(&self) -> Appetite {
+        let most = |values: &[u32]| u128::from(values.iter().copied().max().unwrap_or(1));
+        let bytes = 2 * most(&self.tokens) * most(&self.hidden);
+        Appetite { flags: "--tokens, --hidden or --ranks", buffers: 6 * bytes, copies: 4 * bytes }
     }
 
     pub fn shapes(&self, on_gpu: bool) -> Vec<Shape> {

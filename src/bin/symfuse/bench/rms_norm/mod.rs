@@ -13,8 +13,9 @@ use measure::{Bench, Steps, Summed};
 use serde_json::json;
 use symfuse::{Backend, Launcher, Options, World, bf16, f16};
 
-use super::args::name;
-use super::{json::free_path, open_world, progress_bar, table};
+use super::args::{Algo, name};
+use super::machine::open_world;
+use super::{json::free_path, progress_bar, table};
 use crate::norm::{Half, Shape};
 
 /// The times are microseconds.
@@ -34,8 +35,9 @@ pub fn run(args: &Args, options: &Options) -> Result<()> {
         Launcher::detect()?.is_none_or(|launcher| launcher.size == 1),
         "all-reduce-rmsnorm runs in one process; start it without a launcher, and with -g"
     );
+    ensure!(args.algo != Algo::Multimem, "--algo multimem has no fused RMSNorm; choose another");
     let json_path = args.json.as_deref().map(free_path).transpose()?;
-    let world = open_world([ranks, gpus], args.backend, args.vs.is_some(), options)?;
+    let world = open_world([ranks, gpus], args.backend, args.vs.is_some(), &args.appetite(), options)?;
     let rows = match args.data_type {
         DataType::Half => sweep::<f16>(&world, args),
         DataType::Bfloat16 => sweep::<bf16>(&world, args),

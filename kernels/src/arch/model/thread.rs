@@ -1,0 +1,76 @@
+//! A loom thread as a thread of a block.
+
+use std::cell::RefCell;
+
+use loom::sync::{Condvar, Mutex};
+
+pub use crate::arch::cpu::thread::*;
+
+/// A block's barrier, which orders as the hardware's does.
+pub struct BlockState {
+    threads: u32,
+    arrivals: Mutex<u32>,
+    all_here: Condvar,
+}
+
+impl BlockState {
+    pub fn of(threads: u32) -> std::sync::Arc<Self> {
+        Self { threads, arrivals: Mutex::new(0), all_here: Condvar::new() }.into()
+    }
+}
+
+loom::thread_local! {
+    static PLACE: RefCell<Option<(std::sync::Arc<BlockState>, u32)>> = RefCell::new(None);
+}
+
+pub fn become_thread(block: std::sync::Arc<BlockState>, index: u32) {
+    PLACE.with(|place| place.replace(Some((block, index))));
+}
+
+/// `None` while loom's verdict unwinds the threads, whose barriers then must not ask it anything.
+fn place() -> Option<(std::sync::Arc<BlockState>, u32)> {
+    (!std::thread::panicking()).then(|| PLACE.with(|place| place.borrow().clone())).flatten()
+}
+
+pub fn thread_index() -> [u32; 3] {
+    [place().map_or(0, |(_, index)| index), 0, 0]
+}
+
+pub fn block_shape() -> [u32; 3] {
+    [place().map_or(1, |(block, _)| block.threads), 1, 1]
+}
+
+pub fn block_index() -> [u32; 3] {
+    [0; 3]
+}
+
+pub fn grid_shape() -> [u32; 3] {
+    [1; 3]
+}
+
+pub unsafe fn sync_block() {
+    let Some((block, _)) = place().filter(|(block, _)| block.threads > 1) else { return };
+    let mut arrivals = block.arrivals.lock().unwrap();
+    *arrivals += 1;
+    let full = arrivals.next_multiple_of(block.threads);
+    block.all_here.notify_all();
+    while *arrivals < full {
+        arrivals = block.all_here.wait(arrivals).unwrap();
+    }
+}
+
+pub unsafe fn vote_block(vote: bool) -> bool {
+    assert!(vote, "no wait fails in a model");
+    // SAFETY: the same contract.
+    unsafe { sync_block() };
+    vote
+}
+
+/// The time never runs out.
+pub fn now_ns() -> u64 {
+    1
+}
+
+pub fn relax() {
+    loom::thread::yield_now();
+}
