@@ -31,5 +31,6 @@ pub use symfuse_kernels::{Element, F8E4M3, F8E5M2, Fault, FaultKind, bf16, f16};
     include_str!("../docs/host-api.md"),
     include_str!("../docs/collectives.md"),
     include_str!("../docs/fused-kernels.md"),
+    include_str!("../docs/guarantees.md"),
 )]
 struct Manual;

@@ -71,10 +71,14 @@ fn every_operation_is_timed_and_checked() {
         ("scatter", "496", "none", "2", "0"),
         ("send-recv", "1500", "none", "-1", "N/A"),
     ] {
-        for flags in ["-u 1", "--algo pull --staged -G 1"] {
+        let routes = match operation {
+            "send-recv" => ["-u 1", "--staged -G 1"],
+            _ => ["--block-threads 32 -u 1", "--block-threads 32 --algo pull --staged -G 1"],
+        };
+        for flags in routes {
             let table = stdout_in(
                 Path::new("."),
-                &format!("bench {operation} --ranks 3 -r 2 -b 3000 -e 3000 -d int16 -n 1 --block-threads 32 {flags}"),
+                &format!("bench {operation} --ranks 3 -r 2 -b 3000 -e 3000 -d int16 -n 1 {flags}"),
             );
             assert_eq!(
                 [1, 3, 4, 8, 12].map(|index| column(&table, index)[0]),

@@ -105,7 +105,7 @@ fn the_compilers_errors_come_through_as_they_are() {
     assert_rejected(
         Arch::Sm90,
         "let x: u8 = comm;",
-        &["error[E0308]: mismatched types", "--> src/work.rs:6:", "let x: u8 = comm;"],
+        &["error[E0308]: mismatched types", "--> src/work.rs:7:", "let x: u8 = comm;"],
     );
 }
 

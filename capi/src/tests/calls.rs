@@ -30,7 +30,7 @@ fn assert_refused(status: Status, words: &str) {
 }
 
 fn on_each_rank(test: impl Fn(&Communicator, Comm) -> Result<()> + Sync) {
-    let options = CollectiveOptions::new().block_threads(64).staging_bytes(1 << 12);
+    let options = CollectiveOptions::new().block_threads(64).staging_bytes(1 << 13);
     let world = World::cpu(RANKS, &Options::new()).unwrap();
     let ran = world.each(|comm| {
         let handle = Box::into_raw(Box::new(Foreign::new(comm, &options)?));
