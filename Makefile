@@ -34,7 +34,7 @@ endif
 .PHONY: run test test-layouts test-install test-packages lint install gpu-bundle release rust-src cuda-tools
 
 run: rust-src $(GPU_SET_UP)
-	cargo run --release --locked -- bench all-reduce --ranks 4 -b 8 -e 2M -f 8
+	cargo run --release --locked --no-default-features --features cli -- bench all-reduce --ranks 4 -b 8 -e 2M -f 8
 
 test: rust-src $(GPU_SET_UP)
 	cargo test --workspace --locked
@@ -63,7 +63,7 @@ gpu-bundle: release $(FATBINS)
 	rm -rf gpu-bundle && mkdir gpu-bundle
 	for program in symfuse symfuse-tests symfuse-benchmarks; do \
 		strip -o gpu-bundle/$$program $(TARGET)/release/$$program; done
-	xz --x86 --lzma2=preset=9 gpu-bundle/symfuse-tests
+	xz --x86 --lzma2=preset=9 gpu-bundle/symfuse gpu-bundle/symfuse-tests
 	cp $(FATBINS) gpu-bundle/
 	cp scripts/run-gpu-bundle gpu-bundle/run
 	@du -sh gpu-bundle

@@ -2,7 +2,7 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=build.rs");
-    #[cfg(feature = "cli")]
+    #[cfg(feature = "cli-ptx")]
     {
         use symfuse_builder::{Arch, PtxBuilder};
         PtxBuilder::shipped("symfuse-linkable")?.archs(Arch::ALL.iter().copied()).build("device")?;

@@ -1,5 +1,7 @@
 //! Compiles the ready-made kernels.
 
+use std::{panic, thread};
+
 use symfuse_builder::{Arch, Error, PtxBuilder};
 
 fn main() -> Result<(), Error> {
@@ -7,7 +9,10 @@ fn main() -> Result<(), Error> {
         let builder = PtxBuilder::shipped(package)?.archs(archs.iter().copied());
         Ok(if cfg!(feature = "checks") { builder.feature("checks") } else { builder })
     };
-    builder("symfuse-kernels", Arch::ALL)?.feature("entries").build("symfuse")?;
-    // These use nothing newer than sm_90, whose code later GPUs run too.
-    builder("symfuse-fused", &[Arch::Sm80, Arch::Sm90])?.build("fused")
+    thread::scope(|scope| {
+        // These use nothing newer than sm_90, whose code later GPUs run too.
+        let fused = scope.spawn(|| builder("symfuse-fused", &[Arch::Sm80, Arch::Sm90])?.build("fused"));
+        builder("symfuse-kernels", Arch::ALL)?.feature("entries").build("symfuse")?;
+        fused.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
+    })
 }

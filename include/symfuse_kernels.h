@@ -1,9 +1,9 @@
 // The parameters of symfuse's ready-made kernels, for C++ programs that load symfuse.ARCH.ptx or
 // symfuse_fused.ARCH.ptx themselves. It needs no symfuse library.
 //
-// Every entry takes a symfuseDevComm and then the struct that lists it below, both by value. TYPE is one of
-// f32 f64 f16 bf16 e4m3 e5m2 i8 u8 i16 u16 i32 u32 i64 u64. Signed sums, products and scalings have the bits
-// of unsigned ones, and use their entries.
+// Every entry takes a symfuseDevComm and then the struct that lists it below, both by value. Those of
+// symfuseParts have a third parameter. TYPE is one of f32 f64 f16 bf16 e4m3 e5m2 i8 u8 i16 u16 i32 u32 i64
+// u64. Signed sums, products and scalings have the bits of unsigned ones, and use their entries.
 //
 // The caller ensures that:
 // 1. All ranks launch the same entry on the same one-dimensional grid, with up to 512 threads in a block.
@@ -42,8 +42,8 @@ struct symfuseSymPtr {
   uint64_t offset;  // In bytes.
 };
 
-// A rank's first fault, in host memory. Once there is one, the rank's kernels end with no result. To abort
-// them, store any kind but zero from the host.
+// A rank's first fault, in host memory. Once there is one, the rank's kernels wait for nobody, and their
+// outputs are undefined. To abort them, store any kind but zero from the host.
 struct symfuseFaultRecord {
   uint32_t kind;  // Zero until then. Later versions may add kinds.
   uint32_t block;

@@ -19,7 +19,7 @@ const TARGET_CPU: &str = "-Ctarget-cpu=sm_80";
 const PROFILE: [&str; 6] =
     ["lto='fat'", "codegen-units=1", "panic='abort'", "opt-level=3", "debug=false", "incremental=false"];
 
-/// Cargo locks a target folder, so this many let as many build scripts compile at once.
+/// Cargo locks a target folder, so this many let as many compilations run at once.
 const LANES: usize = 2;
 
 /// Compiles the crate to PTX as LLVM leaves it.

@@ -20,7 +20,7 @@ mod ptx;
 mod shipped;
 
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, panic, thread};
 
 pub use arch::Arch;
 pub use error::Error;
@@ -90,8 +90,17 @@ impl PtxBuilder {
             fs::write(&path, contents).map_err(Error::io(path.clone())).map(|()| path)
         };
         let mut modules = String::new();
-        for &arch in &self.archs {
-            let compiled = self.compile(arch, &work_dir)?;
+        let outcomes: Vec<_> = thread::scope(|scope| {
+            let work_dir = &work_dir;
+            let started =
+                Vec::from_iter(self.archs.iter().map(|&arch| scope.spawn(move || self.compile(arch, work_dir))));
+            started
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+                .collect()
+        });
+        for (arch, compiled) in self.archs.iter().zip(outcomes) {
+            let compiled = compiled?;
             compiled.inputs.iter().for_each(|input| println!("cargo::rerun-if-changed={}", input.display()));
             compiled.warnings.lines().for_each(|line| println!("cargo::warning={line}"));
             write(format!("{name}.{arch}.ptx"), compiled.ptx.as_bytes())?;

@@ -44,8 +44,8 @@ pub(crate) struct Description {
     pub algorithm: u8,
     /// A root is of this node, so it is small.
     pub root: u16,
-    /// The length of an RMSNorm's rows.
-    pub hidden: u16,
+    /// The length of an RMSNorm's rows, or the [index](index_of) of the type that a scaled sum is cast to.
+    pub fused: u16,
     /// Those in a block.
     pub bytes: u64,
     /// The buffer that peers may load from, and the one that they may store to.
@@ -82,10 +82,14 @@ impl fmt::Display for Spot {
     }
 }
 
+pub(crate) fn index_of(element: ElementType) -> u8 {
+    ELEMENTS.iter().position(|known| *known == element).map_or(NONE, |index| index as u8)
+}
+
 impl Description {
     /// A call that has no operator, root or buffer yet.
     pub fn of(operation: u8, element: ElementType, bytes: u64) -> Self {
-        let element = ELEMENTS.iter().position(|known| *known == element).map_or(NONE, |index| index as u8);
+        let element = index_of(element);
         Self { operation, element, operator: NONE, algorithm: NONE, root: u16::MAX, bytes, ..Self::zeroed() }
     }
 
@@ -100,7 +104,7 @@ impl Description {
         let differences = [
             (self.operation != other.operation, "operation"),
             (self.element != other.element, "type"),
-            (self.hidden != other.hidden, "hidden size"),
+            (self.fused != other.fused, if self.operation == RMS_NORM { "hidden size" } else { "type" }),
             (self.bytes != other.bytes, "count"),
             (self.operator != other.operator, "operator"),
             (self.root != other.root, "root"),
@@ -115,8 +119,10 @@ impl fmt::Display for Description {
         let named = |names: &[&'static str], index: u8| names.get(usize::from(index)).copied();
         let (unit, bytes) = ELEMENTS.get(usize::from(self.element)).map_or(("bytes", 1), |of| (of.name, of.bytes));
         let mut details = String::new();
-        if self.hidden > 0 {
-            write!(details, ", rows of {}", self.hidden)?;
+        match (self.operation, ELEMENTS.get(usize::from(self.fused))) {
+            (RMS_NORM, _) => write!(details, ", rows of {}", self.fused)?,
+            (SCALED_SUM, Some(cast)) => write!(details, " as {}", cast.name)?,
+            _ => {}
         }
         named(&OPERATORS, self.operator).map_or(Ok(()), |operator| write!(details, ", {operator}"))?;
         if self.root != u16::MAX {

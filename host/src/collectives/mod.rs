@@ -50,9 +50,9 @@ const CALL: &str = "Collectives::new";
 ///
 /// All ranks make the same calls in the same order, with the same types, lengths, operators and
 /// roots. Where one passes a symmetric buffer, all pass the same part of the same buffer; the one
-/// buffer of an in-place call counts, on every rank. Ranks of a node that disagree fail with
-/// [`Error::RanksDisagree`], before any touches a peer's buffer. A buffer
-/// of `n` blocks is cut into `n` equal parts, one for each rank.
+/// buffer of an in-place call counts, on every rank. If all ranks are in one node, those that disagree
+/// fail with [`Error::RanksDisagree`], before any touches a peer's buffer. A buffer of `n` blocks is
+/// cut into `n` equal parts, one for each rank.
 ///
 /// Calls only enqueue, and the first one of each kind and type loads its kernels. They can be
 /// [captured](Communicator::capture), except for a first one that has NCCL connect the ranks.
@@ -135,7 +135,11 @@ impl Collectives {
         let _context = self.rank.as_gpu().map(|gpu| gpu.enter()).transpose()?;
         calls.iter_mut().try_for_each(|(call, bytes)| {
             let kind = call.kind;
-            self.admit(kind, &call.acquire(&self.rank, *bytes, None)?.0)
+            match self.admit(kind, &call.acquire(&self.rank, *bytes, None)?.0) {
+                // A rank on the same GPU is ahead, perhaps rightly. `run` asks again after the earlier calls.
+                Err(Error::RanksDisagree(_)) => self.rank.check_health(),
+                admitted => admitted,
+            }
         })
     }
 

@@ -126,7 +126,7 @@ pub(super) const MAX_RANKS_PER_GPU: u32 = 16;
 /// Sets the environment variables that let up to `ranks` ranks of this process share one GPU, and
 /// keeps NCCL on the loopback interface. Variables that are set already stay as they are.
 ///
-/// Sharing needs NCCL 2.30 or later, and is meant for tests and benchmarks.
+/// Sharing needs NCCL 2.30.3 or later, and is meant for tests and benchmarks.
 ///
 /// # Errors
 ///

@@ -58,6 +58,7 @@ impl Device {
         while !lock(&self.clique.entries).contains_key(&self.key(ptx, name, bound, self.index))
             && let Some((rank, _)) = self.neighbours().find(|(_, member)| count(member) < count(self.member()))
         {
+            self.check_health()?;
             require!(
                 start.elapsed() < timeout,
                 "a kernel cannot be loaded while rank {rank}, on the same GPU, is behind with its collectives; \

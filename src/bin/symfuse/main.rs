@@ -5,6 +5,7 @@ mod info;
 mod norm;
 mod operation;
 mod plot;
+#[cfg(feature = "cli-ptx")]
 mod ptx;
 mod reference;
 
@@ -33,7 +34,8 @@ enum Command {
     Bench(Box<bench::Command>),
     /// Say what this machine supports, and why not
     Info,
-    /// Write the PTX of the ready-made kernels
+    /// Write the PTX and the headers for CUDA programs
+    #[cfg(feature = "cli-ptx")]
     Ptx(ptx::Args),
 }
 
@@ -43,6 +45,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Bench(command) => command.run(options),
         Command::Info => info::run(&options),
+        #[cfg(feature = "cli-ptx")]
         Command::Ptx(args) => ptx::run(&args),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

@@ -1,11 +1,12 @@
-//! One rank goes wrong in a collective. Every rank must get the right error, and the buffers stay as they were.
+//! One rank goes wrong in a collective. Every rank must get the right error, and no peer touches its window.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use symfuse::{
-    Algorithm, CollectiveOptions, Collectives, Communicator, Error, Max, PreMulSum, Result, Sum, SymBuffer, bf16,
+    Algorithm, CollectiveOptions, Collectives, Communicator, Complex, Error, Max, PreMulSum, Result, Sum, SymBuffer,
+    bf16, f16, group,
 };
 
 use crate::barrier::PATIENCE;
@@ -20,6 +21,7 @@ pub fn register(suite: &mut Suite) {
         });
     }
     tests!(suite, BOTH, both_sides_are_shown, algorithms_are_compared_at_set_up, an_abort_ends_a_set_up_call);
+    tests!(suite, BOTH, complex_and_cast_types_are_compared, ranks_may_group_their_calls_differently);
     tests!(suite, BOTH, a_receive_has_a_deadline_and_can_be_aborted);
     tests!(suite, &[Target::Cpu, Target::Multicast], the_switch_compares_calls_too);
 }
@@ -204,6 +206,53 @@ fn both_sides_are_shown(target: Target) -> Outcome {
         "rank 1 called all_reduce(1048576 f32, Sum, from byte 0 of window 0, to byte 0 of window 0, by Pull)",
     ];
     assert_error(outcome, &sides);
+    Ok(())
+}
+
+fn complex_and_cast_types_are_compared(target: Target) -> Outcome {
+    let outcome = target.new_world(2, LONG)?.each(|comm| {
+        let (mut first, mut second) = (comm.alloc::<Complex<f16>>(8)?, comm.alloc::<Complex<bf16>>(8)?);
+        let on = Collectives::new(comm, &CollectiveOptions::new())?;
+        match comm.rank() {
+            0 => on.all_reduce_in_place(first.slice_mut(..)?.staged(), Sum)?,
+            _ => on.all_reduce_in_place(second.slice_mut(..)?.staged(), Sum)?,
+        }
+        comm.synchronize()
+    });
+    assert_error(outcome, &["disagree on the type", "(16 f16", "(16 bf16"]);
+
+    let outcome = target.new_world(2, LONG)?.each(|comm| {
+        let (send, mut first, mut second) = (comm.alloc::<f32>(16)?, comm.alloc::<f16>(8)?, comm.alloc::<bf16>(8)?);
+        let on = Collectives::new(comm, &CollectiveOptions::new())?;
+        match comm.rank() {
+            0 => on.reduce_scatter_scaled(&send, &mut first, 1.0)?,
+            _ => on.reduce_scatter_scaled(&send, &mut second, 1.0)?,
+        }
+        comm.synchronize()
+    });
+    assert_error(outcome, &["disagree on the type", "8 f32 as f16", "8 f32 as bf16"]);
+    Ok(())
+}
+
+/// Rank 0 finds that its group needs a new kernel while rank 1 waits in the call before.
+fn ranks_may_group_their_calls_differently(target: Target) -> Outcome {
+    let results = target.new_world(2, LONG)?.each(|comm| {
+        let (mut first, mut second) = (comm.alloc::<u32>(1)?, comm.alloc::<u32>(1)?);
+        let on = Collectives::new(comm, &CollectiveOptions::new())?;
+        on.all_reduce_in_place(&mut first, Sum)?;
+        first.write(&[3]).and(second.write(&[comm.rank() + 4]))?;
+        if comm.rank() == 0 {
+            thread::sleep(Duration::from_millis(100));
+            group(|group| {
+                group.of(&on).all_reduce_in_place(&mut first, Sum)?;
+                group.of(&on).all_reduce_in_place(&mut second, Max)
+            })?;
+        } else {
+            on.all_reduce_in_place(&mut first, Sum).and(on.all_reduce_in_place(&mut second, Max))?;
+        }
+        Ok([first.read()?[0], second.read()?[0]])
+    })?;
+    assert_eq!(results, [[6, 5]; 2]);
     Ok(())
 }
 

@@ -134,7 +134,7 @@ impl<'a> Calls<'_, 'a> {
             let is_aligned = (row_bytes | input | residual | weight | output_bits).is_multiple_of(16);
             let buffers = [places[0].map(|input| input.spot(None)).unwrap_or_default(), Spot::default()];
             let described = Description::of(RMS_NORM, element, tokens as u64 * row_bytes);
-            let signature = Description { hidden: hidden as u16, buffers, ..described }.sign();
+            let signature = Description { fused: hidden as u16, buffers, ..described }.sign();
             let piece_bytes = plan.piece.min(tokens) as u64 * row_bytes;
             let moves = Moves::local(lsa, Collective::AllGather, piece_bytes, stream, signature);
             let load = |aligned| {

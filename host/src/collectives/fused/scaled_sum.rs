@@ -9,7 +9,7 @@ use crate::collectives::moves::{Moves, parts, shared};
 use crate::collectives::operand::Place;
 use crate::element::ElementType;
 use crate::error::require;
-use crate::signature::{Description, SCALED_SUM, Spot};
+use crate::signature::{Description, SCALED_SUM, Spot, index_of};
 use crate::{Calls, Collective, Grid, Input, Output, Plain, Result};
 
 /// A type whose sums can be scaled and cast: `f32`, [`f16`](struct@f16) or [`bf16`].
@@ -45,8 +45,9 @@ impl<'a> Calls<'_, 'a> {
                 (places[0].and_then(|send| send.shared), places.map(|place| place.map_or(0, Place::local)));
             let piece = if window.is_some() { bytes.max(1) } else { lsa.staging.piece(ranks) };
             let buffers = [places[0].map(|send| send.spot(None)).unwrap_or_default(), Spot::default()];
+            let fused = index_of(ElementType::of::<U>()).into();
             let signature =
-                Description { buffers, ..Description::of(SCALED_SUM, ElementType::of::<T>(), bytes) }.sign();
+                Description { buffers, fused, ..Description::of(SCALED_SUM, ElementType::of::<T>(), bytes) }.sign();
             let moves = Moves::local(lsa, Collective::ReduceScatter, piece.min(bytes), stream, signature);
             let grid = Grid::new(moves.plan.blocks, moves.plan.block_threads.min(THREADS));
             let function = lsa.kernels.scaled_sum(T::NAME, U::NAME).map_err(|error| moves.explain(error))?;
