@@ -67,7 +67,7 @@ impl Spot {
 
     /// Only the low bits of the window's number count.
     pub fn in_window(number: u32, offset: u64, drifts: bool) -> Self {
-        let place = u64::from(number) << Self::OFFSET_BITS | offset % (1 << Self::OFFSET_BITS);
+        let place = (u64::from(number) << Self::OFFSET_BITS) | (offset % (1 << Self::OFFSET_BITS));
         Self(place << Self::FLAG_BITS | Self::IN_WINDOW | if drifts { Self::DRIFTS } else { 0 })
     }
 }

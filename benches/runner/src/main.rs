@@ -1,6 +1,6 @@
 //! Measures symfuse against NCCL, with all ranks on GPU 0.
 //!
-//! NCCL reads its settings once per process, so each [job](job) is a child process.
+//! NCCL reads its settings once per process, so each [job] is a child process.
 
 mod blocks;
 mod collectives;

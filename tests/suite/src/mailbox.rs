@@ -141,7 +141,7 @@ fn failed_exchange(target: Target, requirements: Requirements, pointers: u32) ->
 }
 
 fn opening_one_that_is_not_there_is_named(target: Target) -> Outcome {
-    assert_error(failed_exchange(target, Requirements::new(1), 1)?, &["has no mailboxes", "`mailboxes(..)`"]);
+    assert_error(failed_exchange(target, Requirements::new(1), 1)?, &["has no mailboxes", "`mailbox_threads(..)`"]);
     Ok(())
 }
 

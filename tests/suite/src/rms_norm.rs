@@ -304,8 +304,8 @@ fn the_links_carry_an_all_reduces_bytes(target: Target) -> Outcome {
             Rank::<bf16>::new(comm, 8, 4096)?.call(&on, Shape { tokens: 8, hidden: 4096, fp8: None }, false)?;
             comm.synchronize()?;
             let (traffic, peers) = (comm.remote_traffic().unwrap(), ranks as u64 - 1);
-            // Two blocks store two flags to each peer.
-            assert_eq!([traffic.loaded, traffic.stored], [2 * peers * (8 * 4096 * 2) / ranks as u64, 16 * peers]);
+            // Two blocks store a greeting of 8 bytes and a flag of 4 to each peer.
+            assert_eq!([traffic.loaded, traffic.stored], [2 * peers * (8 * 4096 * 2) / ranks as u64, 24 * peers]);
             Ok(())
         })?;
     }
