@@ -82,7 +82,7 @@ impl Ptx {
                 "the {arch} PTX has no kernel `{entry}`; it is another crate's PTX, or {arch} lacks what the kernel needs"
             )));
         }
-        Ok(if has_span_barriers(&module) { module.replace("\texit;", "\ttrap;") } else { module })
+        Ok(if has_span_barriers(&module) { module.replace("exit; // panicked", "trap;") } else { module })
     }
 }
 

@@ -209,7 +209,8 @@ impl Clique {
 
 impl Drop for Clique {
     fn drop(&mut self) {
-        let all_well = on_threads(&self.members, Member::quiesce).is_ok();
+        // A member that has been aborted would never join the others in `ncclCommDestroy`.
+        let all_well = on_threads(&self.members, |member| member.quiesce().and(member.check_not_aborted())).is_ok();
         let end = if self.waits_to_close && all_well { Comm::destroy } else { Comm::abort };
         // A drop has nobody to report to.
         let _ = on_threads(self.members.drain(..), |member| member.close(end));

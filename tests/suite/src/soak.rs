@@ -16,11 +16,14 @@ use crate::processes::a_killed_rank_is_named;
 use crate::reference::Scalar;
 
 pub fn register(suite: &mut Suite) {
-    suite.add_once("cpu::soak::collectives", || collectives(Target::Cpu, 4, 60, 2));
+    suite.add_once("cpu::soak::collectives", || collectives(Target::Cpu, 0..4, 60, 2));
     suite.add_once("cpu::soak::registrations", || registrations(Target::Cpu));
-    suite.add_once("soak::collectives", || on_request(|| collectives(Target::Gpu, 20, 1000, 50)));
     suite.add_once("soak::registrations", || on_request(|| registrations(Target::Gpu)));
-    // They can run side by side, each in a process.
+    // The parts can run side by side, each in a process. Those of the collectives compile different kernels.
+    for part in 0..4 {
+        let run = move || collectives(Target::Gpu, (part..20).step_by(4), 1000, 50);
+        suite.add_once(&format!("soak::collectives::{part}"), move || on_request(run));
+    }
     for part in 0..10 {
         suite.add_once(&format!("soak::faults::{part}"), move || on_request(|| faults(20 * part..20 * (part + 1))));
     }
@@ -130,8 +133,8 @@ const LANES: [NewLane; 8] =
 
 /// Each programme has `calls` calls of two types, and is run `passes` times: eagerly and from a graph, on
 /// inputs that change from one pass to the next.
-fn collectives(target: Target, programmes: usize, calls: usize, passes: usize) -> Outcome {
-    for programme in 0..programmes {
+fn collectives(target: Target, programmes: impl Iterator<Item = usize>, calls: usize, passes: usize) -> Outcome {
+    for programme in programmes {
         target.world([2, 3, 4, 8, 5][programme % 5])?.each(|comm| {
             let (rng, place) = (&mut Rng::with_seed(programme as u64), [comm.rank(), comm.size()]);
             let options = CollectiveOptions::new().staging_bytes(1 << 20);
@@ -170,8 +173,8 @@ fn collectives(target: Target, programmes: usize, calls: usize, passes: usize) -
             }
             comm.host_barrier()
         })?;
+        println!("programme {programme}: {} collectives are right on every rank", calls * passes);
     }
-    println!("{} collectives are right on every rank", programmes * calls * passes);
     Ok(())
 }
 

@@ -236,5 +236,6 @@ pub fn exit() -> ! {
 #[panic_handler]
 fn report_panic(_: &core::panic::PanicInfo<'_>) -> ! {
     crate::fault::raise(crate::FaultKind::Panic, [0, 0]);
-    exit()
+    // SAFETY: ends the thread. The host finds it by the comment, where it must be a trap.
+    unsafe { asm!("exit; // panicked", options(noreturn, nostack)) }
 }
