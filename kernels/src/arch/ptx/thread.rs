@@ -60,11 +60,30 @@ macro_rules! vote {
     }};
 }
 
+/// Brings a warp's lanes together again, as a poll may have parted them. A parted warp may take a barrier, but
+/// does so in code of its own, which compute-sanitizer's synccheck reports. The branch is never taken: it
+/// keeps ptxas from moving the barrier into that code as well.
+#[inline(always)]
+#[allow(named_asm_labels, reason = "a PTX label is local to its braces")]
+unsafe fn regroup() {
+    // SAFETY: the caller brings all the lanes here.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; .reg .b32 lanes; again: bar.warp.sync 0xffffffff;",
+            "activemask.b32 lanes; setp.eq.b32 p, lanes, 0; @p bra again; }}",
+            options(nostack),
+        );
+    }
+}
+
 /// Like [`sync_block`], and tells whether all the threads voted `true`.
 #[inline(always)]
 pub unsafe fn vote_block(vote: bool) -> bool {
     // SAFETY: the caller brings all the threads here.
-    unsafe { vote!(vote, "barrier.red.and.pred p, 0, p") }
+    unsafe {
+        regroup();
+        vote!(vote, "barrier.red.and.pred p, 0, p")
+    }
 }
 
 /// Waits for `threads` threads, from the start of a warp, at hardware barrier `id`.
@@ -78,7 +97,10 @@ pub unsafe fn sync_warps(id: u32, threads: u32) {
 #[inline(always)]
 pub unsafe fn vote_warps(id: u32, threads: u32, vote: bool) -> bool {
     // SAFETY: the caller brings all the threads here.
-    unsafe { vote!(vote, "barrier.red.and.pred p, {1}, {2}, p", id, threads.next_multiple_of(32)) }
+    unsafe {
+        regroup();
+        vote!(vote, "barrier.red.and.pred p, {1}, {2}, p", id, threads.next_multiple_of(32))
+    }
 }
 
 /// Waits for the lanes of this warp that are in `mask`.
