@@ -3,7 +3,7 @@
  * Arguments are in NCCL's order, and types, operators and statuses have NCCL's values.
  *
  * - All ranks make the same calls in the same order, with the same counts, types, operators and roots. If all are
- *   in one node, those that do not fail with symfuseInvalidUsage.
+ *   in one node, ranks that disagree get symfuseInvalidUsage.
  * - Calls enqueue, and leave the current device as it is. They can be captured in a graph.
  * - Give each rank a thread. A call may wait for its peers' calls if it is the first of its kind and type, is
  *   staged in hundreds of pieces, or crosses nodes.

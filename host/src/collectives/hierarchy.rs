@@ -24,7 +24,7 @@ pub(super) fn has_hierarchy(collective: Collective) -> bool {
 /// The operator at both levels, and whether their result is divided afterwards. An average of
 /// averages rounds twice, so it is only for the types whose sum could overflow. The scalar has been applied in staging.
 pub(super) fn at_each_level(by: Reduction) -> (Reduction, bool) {
-    let divides = by.op == ReduceOp::Average && !matches!(by.element, "f16" | "e4m3" | "e5m2");
+    let divides = by.op == ReduceOp::Average && !matches!(by.element.name, "f16" | "e4m3" | "e5m2");
     (Reduction { op: if divides { ReduceOp::Sum } else { by.op }, scalar: None, ..by }, divides)
 }
 

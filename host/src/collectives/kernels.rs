@@ -51,12 +51,12 @@ impl Kernels {
     }
 
     pub fn pull(&self, reduction: Reduction, multimem: bool) -> Result<Arc<Function<(Pull,)>>> {
-        self.get(&self.pulls, (if multimem { "multimem" } else { "pull" }, reduction.op.name(), reduction.element))
+        self.get(&self.pulls, (if multimem { "multimem" } else { "pull" }, reduction.op.name(), reduction.element.name))
     }
 
     /// With no reduction, the exchange.
     pub fn push(&self, reduction: Option<Reduction>) -> Result<Arc<Function<(Push,)>>> {
-        self.get(&self.pushes, reduction.map_or(("push", "copy", "u8"), |by| ("push", by.op.name(), by.element)))
+        self.get(&self.pushes, reduction.map_or(("push", "copy", "u8"), |by| ("push", by.op.name(), by.element.name)))
     }
 
     pub fn copy(&self) -> Result<Arc<Function<(Parts, u64)>>> {

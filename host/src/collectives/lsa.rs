@@ -103,7 +103,7 @@ impl Lsa {
             return Err(Error::Unsupported(format!("the switch does no {collective:?}; use the LSA algorithm")));
         }
         if let Some(by) = reduction.filter(|by| by.scalar.is_some()) {
-            self.kernels.scale(by.element)?.check(&self.dev_comm, grid)?;
+            self.kernels.scale(by.element.name)?.check(&self.dev_comm, grid)?;
         }
         if plan.pushes() {
             self.kernels.push(reduction)?.check(&self.dev_comm, grid)?;
@@ -113,7 +113,7 @@ impl Lsa {
         } else if let Some(by) = reduction {
             let (by, divides) = if self.nodes() > 1 { at_each_level(by) } else { (by, false) };
             if divides {
-                self.kernels.divide(by.element)?.check(&self.dev_comm, grid)?;
+                self.kernels.divide(by.element.name)?.check(&self.dev_comm, grid)?;
             }
             self.kernels.pull(by, multimem)?.check(&self.dev_comm, grid)?;
         }

@@ -126,16 +126,17 @@ impl<'a> Moves<'a> {
         scalar: Option<u64>,
     ) -> Result<()> {
         let scaled = scalar.zip(self.reduction);
-        let count = scaled.map_or(bytes, |(_, by)| bytes / by.element_bytes as u64);
+        let count = scaled.map_or(bytes, |(_, by)| bytes / by.element.bytes as u64);
         let args = parts((from.place.local(), from.step), (to.place.local(), to.step), blocks, count, 0);
-        let function = scaled.map_or_else(|| self.lsa.kernels.copy(), |(_, by)| self.lsa.kernels.scale(by.element))?;
+        let function =
+            scaled.map_or_else(|| self.lsa.kernels.copy(), |(_, by)| self.lsa.kernels.scale(by.element.name))?;
         // SAFETY: see the module's contract.
         unsafe { self.launch(&function, (args, scalar.unwrap_or(0))) }
     }
 
     /// Divides elements where they are.
     pub unsafe fn divide(&self, place: Place, bytes: u64, divisor: u32) -> Result<()> {
-        let (function, at) = (self.lsa.kernels.divide(self.operator()?.element)?, (place.local(), 0));
+        let (function, at) = (self.lsa.kernels.divide(self.operator()?.element.name)?, (place.local(), 0));
         // SAFETY: see the module's contract.
         unsafe { self.launch(&function, (parts(at, at, 1, self.count(bytes), 0), divisor.into())) }
     }
@@ -245,7 +246,7 @@ impl<'a> Moves<'a> {
     }
 
     fn count(&self, bytes: u64) -> u64 {
-        self.reduction.map_or(bytes, |by| bytes / by.element_bytes as u64)
+        self.reduction.map_or(bytes, |by| bytes / by.element.bytes as u64)
     }
 
     fn operator(&self) -> Result<Reduction> {

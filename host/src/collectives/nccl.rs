@@ -12,7 +12,8 @@ use crate::{Error, Result};
 
 /// Refuses what NCCL would, before a step within the node has written anything.
 pub(super) fn check(rank: &Rank, by: Reduction) -> Result<()> {
-    if matches!(by.element, "e4m3" | "e5m2") && rank.as_gpu().is_some_and(|gpu| gpu.compute_capability() < (9, 0)) {
+    if matches!(by.element.name, "e4m3" | "e5m2") && rank.as_gpu().is_some_and(|gpu| gpu.compute_capability() < (9, 0))
+    {
         return Err(Error::Unsupported("NCCL reduces fp8 only from sm_90 on; use a wider type".to_owned()));
     }
     codes(by).map(drop)
@@ -20,6 +21,7 @@ pub(super) fn check(rank: &Rank, by: Reduction) -> Result<()> {
 
 /// NCCL's type, and its operator unless that has a scalar.
 fn codes(Reduction { op, element, .. }: Reduction) -> Result<(c_int, c_int)> {
+    let element = element.name;
     let missing = || {
         Error::Unsupported(format!(
             "NCCL cannot reduce {element}; use the LSA algorithm within one node, or a wider type"
@@ -48,7 +50,7 @@ pub(super) unsafe fn enqueue(
     const SCALAR_ON_HOST: c_int = 1;
     let (stream, root) = (stream.handle(), transfer.root as c_int);
     let [send, recv] = [transfer.send, transfer.recv].map(|place| place.map_or(0, |place| place.address));
-    let count = transfer.bytes as usize / transfer.reduction.map_or(1, |by| by.element_bytes);
+    let count = transfer.bytes as usize / transfer.reduction.map_or(1, |by| by.element.bytes);
     let (data, mut op) = transfer.reduction.map_or(Ok((sys::UINT8, 0)), codes)?;
     let scalar = transfer.reduction.and_then(|by| by.scalar);
     // SAFETY: the same contract. NCCL copies the scalar, and an operator may go once it is enqueued.

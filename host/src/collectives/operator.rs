@@ -3,6 +3,8 @@
 use num_complex::Complex;
 use symfuse_kernels::{Element, F8E4M3, F8E5M2, Max, Min, Product, Sum, bf16, f16};
 
+use crate::element::ElementType;
+
 /// The sum divided by the number of ranks. Within a node, floats are rounded once, after the division. An integer
 /// sum wraps, and the division truncates towards zero.
 #[derive(Clone, Copy, Debug)]
@@ -101,15 +103,14 @@ pub trait Describe<T> {
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction {
     pub(super) op: ReduceOp,
-    pub(super) element: &'static str,
-    pub(super) element_bytes: usize,
+    pub(super) element: ElementType,
     /// The bits of the element by which this rank's values are multiplied first.
     pub(super) scalar: Option<u64>,
 }
 
 impl Reduction {
     pub(super) fn of<E: Element>(op: ReduceOp) -> Self {
-        Self { op, element: E::NAME, element_bytes: size_of::<E>(), scalar: None }
+        Self { op, element: ElementType::of::<E>(), scalar: None }
     }
 
     fn scaled<E: Element>(scalar: E) -> Self {

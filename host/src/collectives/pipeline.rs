@@ -11,7 +11,6 @@ use super::operand::Place;
 use super::staging::ZEROS;
 use super::tuning::Plan;
 use crate::Result;
-use crate::element::ElementType;
 use crate::gpu::Stream;
 use crate::signature::{Description, PRE_MUL_SUM};
 
@@ -142,7 +141,7 @@ fn describe(collective: Collective, plan: Plan, transfer: &Transfer, rank: u32) 
         place.map(|place| place.spot(drifts.then_some(u64::from(rank) * bytes))).unwrap_or_default()
     };
     // Complex numbers are told apart by their parts.
-    let element = reduction.map_or(element, |by| ElementType { name: by.element, bytes: by.element_bytes });
+    let element = reduction.map_or(element, |by| by.element);
     let plain = Description::of(collective as u8, element, bytes);
     Description {
         operator: reduction.map_or(plain.operator, |by| if by.scalar.is_some() { PRE_MUL_SUM } else { by.op as u8 }),

@@ -35,15 +35,15 @@ pub(super) unsafe fn collective(
             // SAFETY: see the module's contract.
             let mut block = unsafe { read(send.at(if has_blocks { index * bytes } else { 0 }), bytes) };
             if let Some((by, scalar)) = reduction.and_then(|by| Some((by, by.scalar?))) {
-                let scalars = scalar.to_le_bytes()[..by.element_bytes].repeat(block.len() / by.element_bytes);
-                block = fold(ReduceOp::Product, by.element, &[block, scalars])?;
+                let scalars = scalar.to_le_bytes()[..by.element.bytes].repeat(block.len() / by.element.bytes);
+                block = fold(ReduceOp::Product, by.element.name, &[block, scalars])?;
             }
             post.send([own, peer], block);
         }
         let Some(recv) = recv else { return Ok(()) };
         let blocks =
             ranks(0).map(|(_, peer)| post.recv([peer, own], bytes, timeout, health)).collect::<Result<Vec<_>, _>>()?;
-        let result = reduction.map_or_else(|| Ok(blocks.concat()), |by| fold(by.op, by.element, &blocks))?;
+        let result = reduction.map_or_else(|| Ok(blocks.concat()), |by| fold(by.op, by.element.name, &blocks))?;
         // SAFETY: see the module's contract.
         unsafe { write(recv, &result) };
         Ok(())

@@ -64,7 +64,7 @@ impl Foreign {
             kind: Kind::Collective(collective),
             buffers: Buffers::Apart([send?, recv?]),
             element,
-            reduction: op.map(|op| Reduction { op, element: element.name, element_bytes: element.bytes, scalar: None }),
+            reduction: op.map(|op| Reduction { op, element, scalar: None }),
             root: root as u32,
             stream: None,
         })
