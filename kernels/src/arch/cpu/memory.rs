@@ -21,6 +21,9 @@ fn admit(address: u64, bytes: u64, access: Access) {
                 let counter = if access == Access::Store { &traffic.stored } else { &traffic.loaded };
                 counter.set(counter.get() + bytes);
             }
+            if matches!(access, Access::Load | Access::Store) {
+                thread.take_turns();
+            }
             return;
         } else if thread.stack.contains(&address)
             || thread.shared.contains(&address) && address + bytes <= thread.shared.end

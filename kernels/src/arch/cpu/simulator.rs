@@ -4,7 +4,6 @@
 //! Blocks start in order, one at a time, which keeps few stacks alive. When every started thread
 //! has only polled for a while, the next block joins them, in case it is the one they wait for.
 
-use core::cell::Cell;
 use core::ops::Range;
 use std::collections::{BTreeMap, VecDeque};
 use std::format;
@@ -89,6 +88,8 @@ pub(super) enum Pause {
         vote: Vote,
     },
     Poll,
+    /// It could go on, but has had its turn.
+    Turn,
     /// It has reported a fault that ends the launch.
     Stop,
 }
@@ -166,6 +167,12 @@ impl Simulator {
                     }
                     continue;
                 }
+                CoroutineResult::Yield(Pause::Turn) => {
+                    self.ready.push_back(task);
+                    // It may be in a wait all the same, so the block can still count as stalled.
+                    polls = 0;
+                    continue;
+                }
                 CoroutineResult::Yield(Pause::Sync { group, threads, vote }) => {
                     self.join(Task { vote, ..task }, group, threads);
                 }
@@ -197,7 +204,8 @@ impl Simulator {
         let coroutine = Coroutine::with_stack(stack, move |yielder, _| {
             // SAFETY: `run` borrows the launch until every coroutine has ended or been reset.
             let launch = unsafe { &*launch.cast::<Launch<'_>>() };
-            let thread = GpuThread { launch, block, index, stack: addresses, shared, path: Cell::default(), yielder };
+            let (path, accesses) = Default::default();
+            let thread = GpuThread { launch, block, index, stack: addresses, shared, path, accesses, yielder };
             thread.make_current();
             (launch.body)();
         });

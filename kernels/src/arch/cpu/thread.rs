@@ -11,6 +11,10 @@ use corosensei::Yielder;
 use super::links::Path;
 use super::simulator::{Group, Launch, Pause, Vote, WARP_SLOT_BYTES};
 
+/// A thread that ran to its end alone would stride through a whole buffer, and leave nothing in the
+/// caches for its neighbours.
+const ACCESSES_PER_TURN: u32 = 256;
+
 pub(super) struct GpuThread<'a> {
     pub launch: &'a Launch<'a>,
     pub block: u32,
@@ -19,6 +23,7 @@ pub(super) struct GpuThread<'a> {
     /// The warps' slots, and then what the launch asked for.
     pub shared: Range<u64>,
     pub path: Cell<Path>,
+    pub accesses: Cell<u32>,
     pub yielder: &'a Yielder<Vote, Pause>,
 }
 
@@ -35,6 +40,13 @@ impl GpuThread<'_> {
     pub fn follow(&self, path: Path) {
         self.path.set(path);
         self.launch.traffic.trips.update(|trips| trips.max(path.trips));
+    }
+
+    pub fn take_turns(&self) {
+        self.accesses.update(|accesses| (accesses + 1) % ACCESSES_PER_TURN);
+        if self.accesses.get() == 0 {
+            self.pause(Pause::Turn);
+        }
     }
 
     fn sync(&self, group: Group, threads: u32, vote: Vote) -> Vote {
