@@ -62,7 +62,7 @@ const CALL: &str = "Collectives::new";
 /// Nothing is launched if the lengths do not fit, the root is no rank, a buffer or the stream is
 /// another rank's or GPU's, two buffers overlap, or an earlier kernel has failed.
 pub struct Collectives {
-    /// `None` for [`Algorithm::Nccl`].
+    /// `None` if no call can use symfuse's kernels.
     lsa: Option<Box<Lsa>>,
     algorithm: Algorithm,
     rank: Arc<Rank>,
@@ -87,9 +87,10 @@ impl Collectives {
         let is_left_to_nccl = is_one_rail || options.or_nccl && !properties.device_api;
         let algorithm = if is_left_to_nccl { Algorithm::Nccl } else { options.algorithm };
         rank.agree_on_one_of(CALL, "the algorithm", algorithm as usize, &ALGORITHMS)?;
-        let lsa = (algorithm != Algorithm::Nccl).then(|| Lsa::new(comm, options).map(Box::new)).transpose();
-        let lsa = rank.all_succeed(CALL, lsa)?;
-        if let Some(lsa) = lsa.as_deref().filter(|lsa| lsa.nodes() > 1) {
+        // On one rail they are still there for `add_rms_norm`.
+        let has_kernels = algorithm != Algorithm::Nccl || is_one_rail && properties.device_api;
+        let lsa = rank.all_succeed(CALL, has_kernels.then(|| Lsa::new(comm, options).map(Box::new)).transpose())?;
+        if let Some(lsa) = lsa.as_deref().filter(|lsa| lsa.nodes() > 1 && !is_one_rail) {
             rank.all_succeed(CALL, hierarchy::connect_rail(lsa))?;
         }
         Ok(Self { lsa, algorithm, rank: rank.clone(), turn: Mutex::default() })
@@ -112,7 +113,7 @@ impl Collectives {
     }
 
     fn lsa_for(&self, collective: Collective) -> Option<&Lsa> {
-        self.lsa.as_deref().filter(|lsa| lsa.runs(collective))
+        self.lsa.as_deref().filter(|lsa| self.algorithm != Algorithm::Nccl && lsa.runs(collective))
     }
 
     fn uses_nccl(&self, kind: Kind) -> bool {

@@ -10,7 +10,7 @@ use crate::operation::{Combine, Kind, Operation};
 use crate::reference::Scalar;
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite, BOTH, two_nodes_of_two);
+    tests!(suite, BOTH, two_nodes_of_two, three_nodes_of_one);
     tests!(suite, CPU, other_shapes_work, kernels_carry_only_their_nodes_part, what_cannot_span_nodes_is_named);
 }
 
@@ -69,10 +69,15 @@ fn two_nodes_of_two(target: Target) -> Outcome {
     Ok(())
 }
 
+fn three_nodes_of_one(target: Target) -> Outcome {
+    let world = nodes(target, 3, 1)?;
+    let (on, ..) = &set_up::<u8>(&world, 1)?[0];
+    assert_eq!((on.algorithm(), on.plan(Collective::AllReduce, 8)), (Algorithm::Nccl, None));
+    check_everything(target, &world)
+}
+
 fn other_shapes_work(target: Target) -> Outcome {
-    [(6, 3), (6, 2), (3, 1)]
-        .into_iter()
-        .try_for_each(|(ranks, size)| check_everything(target, &nodes(target, ranks, size)?))
+    [3, 2].into_iter().try_for_each(|size| check_everything(target, &nodes(target, 6, size)?))
 }
 
 /// What each rank of two nodes of four loads and stores within its node, in blocks.
@@ -112,6 +117,5 @@ fn what_cannot_span_nodes_is_named(target: Target) -> Outcome {
     assert_error(world.each(|comm| Collectives::new(comm, &pushing)), &["OneShot works within one node only"]);
     let (on, mut data, _) = set_up::<i16>(&world, 1)?.remove(0);
     assert_error(on.all_reduce_in_place(&mut data, Sum), &["NCCL cannot reduce i16", "within one node"]);
-    assert_eq!(set_up::<u8>(&nodes(target, 2, 1)?, 1)?[0].0.algorithm(), Algorithm::Nccl);
     Ok(())
 }

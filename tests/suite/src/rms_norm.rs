@@ -33,7 +33,8 @@ pub fn register(suite: &mut Suite) {
         a_missing_rank_is_named
     );
     tests!(suite, GPU, cudarc_buffers_work_on_another_stream);
-    tests!(suite, CPU, the_links_carry_an_all_reduces_bytes, it_is_refused_across_nodes);
+    tests!(suite, BOTH, across_nodes_only_the_local_norm_runs);
+    tests!(suite, CPU, the_links_carry_an_all_reduces_bytes);
 }
 
 const FORMS: [Option<Fp8>; 3] = [None, Some(Fp8::Static), Some(Fp8::PerToken)];
@@ -312,15 +313,17 @@ fn the_links_carry_an_all_reduces_bytes(target: Target) -> Outcome {
     Ok(())
 }
 
-fn it_is_refused_across_nodes(target: Target) -> Outcome {
+fn across_nodes_only_the_local_norm_runs(target: Target) -> Outcome {
     let (data, shape) = (Data::<bf16>::random(4, 300), Shape { tokens: 2, hidden: 300, fp8: None });
-    target.world_with(4, &Options::new().ranks_per_node(2))?.each(|comm| {
-        let (mut rank, on) = (Rank::new(comm, 2, 300)?, Collectives::new(comm, &CollectiveOptions::new())?);
-        rank.fill(comm, &data, shape)?;
-        assert_error(rank.call(&on, shape, false), &["within one node", "`add_rms_norm`"]);
-        rank.buffers.call(&on, false, (&rank.input).into(), shape)?;
-        assert!(rank.buffers.read(shape)?.output.iter().all(|value| value.is_finite()));
-        Ok(())
-    })?;
+    for ranks_per_node in [2, 1] {
+        target.world_with(4, &Options::new().ranks_per_node(ranks_per_node))?.each(|comm| {
+            let (mut rank, on) = (Rank::new(comm, 2, 300)?, Collectives::new(comm, &CollectiveOptions::new())?);
+            rank.fill(comm, &data, shape)?;
+            assert_error(rank.call(&on, shape, false), &["within one node", "`add_rms_norm`"]);
+            rank.buffers.call(&on, false, (&rank.input).into(), shape)?;
+            assert!(rank.buffers.read(shape)?.output.iter().all(|value| value.is_finite()));
+            comm.host_barrier()
+        })?;
+    }
     Ok(())
 }
