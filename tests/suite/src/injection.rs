@@ -10,7 +10,7 @@ use symfuse::{
 };
 
 use crate::barrier::PATIENCE;
-use crate::harness::{BOTH, Outcome, Suite, Target, assert_error, tests};
+use crate::harness::{BOTH, GPU, Outcome, Suite, Target, assert_error, tests};
 
 pub fn register(suite: &mut Suite) {
     for (seed, fault) in (0..).zip(FAULTS) {
@@ -23,6 +23,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, BOTH, both_sides_are_shown, algorithms_are_compared_at_set_up, an_abort_ends_a_set_up_call);
     tests!(suite, BOTH, complex_and_cast_types_are_compared, ranks_may_group_their_calls_differently);
     tests!(suite, BOTH, a_receive_has_a_deadline_and_can_be_aborted);
+    tests!(suite, GPU, an_abort_ends_the_wait_to_load_a_kernel);
     tests!(suite, &[Target::Cpu, Target::Multicast], the_switch_compares_calls_too);
 }
 
@@ -291,6 +292,16 @@ fn an_abort_ends_a_set_up_call(target: Target) -> Outcome {
     let [first, second] = world.ranks() else { unreachable!() };
     assert_error(aborted_meanwhile(first, || first.host_barrier()), &["rank 0 was aborted"]);
     assert_error(second.host_barrier(), &["rank 0 did not join"]);
+    Ok(())
+}
+
+/// The second call needs a new kernel, which cannot be loaded while the first waits for rank 1.
+fn an_abort_ends_the_wait_to_load_a_kernel(target: Target) -> Outcome {
+    let world = target.new_world(2, LONG)?;
+    let mut all = world.each(|comm| Rank::new(comm, CollectiveOptions::new()))?;
+    let rank = &mut all[0];
+    rank.call(Fault::Operator, false, 1)?;
+    assert_error(aborted_meanwhile(&world.ranks()[0], || rank.call(Fault::Operator, true, 1)), &["rank 0 was aborted"]);
     Ok(())
 }
 
