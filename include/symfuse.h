@@ -116,8 +116,9 @@ symfuseResult_t symfuseCommAbort(symfuseComm_t comm);
 
 /* Tells of a window that ncclCommWindowRegister(nccl, memory, bytes, ...) has returned. Buffers inside it then
  * move with no copy, and others are staged. Where one rank passes a part of a window, all pass the same part,
- * except for a buffer that only the root uses, the smaller buffer of an all-gather or a reduce-scatter, and
- * those of a gather or a scatter. All ranks add their windows in the same order, and none waits. */
+ * except for a buffer that only the root uses, and the smaller buffer of an all-gather or a reduce-scatter.
+ * A gather or a scatter treats all its buffers as being in no window. All ranks add their windows in the same
+ * order, and none waits. */
 symfuseResult_t symfuseCommAddWindow(symfuseComm_t comm, void* memory, size_t bytes, ncclWindow_t window);
 
 /* Forgets a window. Call it before ncclCommWindowDeregister. */

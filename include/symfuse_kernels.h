@@ -11,7 +11,7 @@
 // 3. Kernels that use one symfuseDevComm run one after another. The barriers are NCCL's own, so your kernels
 //    can use them in between.
 // 4. Every range is valid and aligned for its type, and is either the same as another or apart from it.
-// 5. Reserved fields are zero.
+// 5. Reserved fields and unnamed flag bits are zero.
 //
 // The ranks are those of the LSA team. An entry waits for the stream's earlier kernels itself, so from sm_90
 // on it may be launched with programmatic stream serialization, unless ranks share a GPU.
