@@ -38,7 +38,8 @@ pub fn check_everything(target: Target, world: &World) -> Outcome {
                 checker.check(of(kind, combine), 301, false, [false; 2])?;
             }
             // NCCL's own average multiplies by a rounded reciprocal.
-            if kind != Kind::Collective(Collective::Reduce) || comm.size().is_power_of_two() {
+            let is_nccls = kind == Kind::Collective(Collective::Reduce) || comm.properties().lsa_size == 1;
+            if !is_nccls || comm.size().is_power_of_two() {
                 delicate.into_iter().try_for_each(|combine| floats.check(of(kind, combine), 301, true, [false; 2]))?;
             }
         }
