@@ -1,5 +1,7 @@
 //! An operation that is chosen at run time: how to call it, and what it must give.
 
+use std::iter;
+
 use symfuse::{Collective, Collectives, Input, Output, PreMulSum, ReduceOp, Result, group};
 
 use crate::reference::{Scalar, reduce_at};
@@ -123,20 +125,17 @@ impl Operation {
         let count = inputs[0].len() / self.kind.blocks(ranks)[0];
         let block = |owner: usize, index: usize| &inputs[owner][index * count..][..count];
         let reduced = |index: usize| {
-            let mut blocks: Vec<_> = (0..ranks).map(|owner| std::borrow::Cow::from(block(owner, index))).collect();
-            let op = match self.combine {
-                Combine::Op(op) => op,
+            let blocks: Vec<_> = (0..ranks).map(|owner| block(owner, index)).collect();
+            let element = |at: usize| match self.combine {
+                Combine::Op(op) => reduce_at(op, &blocks, at),
+                // One element at a time: scaled copies of all inputs on every rank would not fit the host.
                 Combine::PreMulSum => {
-                    for (owner, block) in blocks.iter_mut().enumerate() {
-                        block
-                            .to_mut()
-                            .iter_mut()
-                            .for_each(|value| *value = T::fold(ReduceOp::Product, *value, [scalar(owner)].into_iter()));
-                    }
-                    ReduceOp::Sum
+                    let scaled =
+                        |owner: usize| T::fold(ReduceOp::Product, blocks[owner][at], iter::once(scalar(owner)));
+                    T::fold(ReduceOp::Sum, scaled(0), (1..ranks).map(scaled))
                 }
             };
-            (0..count).map(|at| reduce_at(op, &blocks, at)).collect()
+            (0..count).map(element).collect()
         };
         let joined = |index: usize| (0..ranks).flat_map(|owner| block(owner, index)).copied().collect();
         let Kind::Collective(collective) = self.kind else {
