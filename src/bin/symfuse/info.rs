@@ -1,15 +1,24 @@
 //! `symfuse info`.
 
+use std::env;
 use std::fmt::Display;
-use std::io::{self, Write, stdout};
+use std::time::Duration;
 
-use symfuse::{Options, READY_MADE_PTX, Requirements, World};
+use anyhow::Result;
+use symfuse::{Options, READY_MADE_PTX, World};
 
-fn row(label: &str, value: impl Display) -> io::Result<()> {
-    writeln!(stdout(), "{label:<16}{value}")
+use crate::{console, probe};
+
+/// A dead link shows as a wait, and nothing here has a reason to take long.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+
+type Probe = fn(&World) -> Result<()>;
+
+fn row(label: &str, value: impl Display) {
+    console::print(format_args!("{label:<16}{value}"));
 }
 
-fn answer(label: &str, outcome: symfuse::Result<impl Display>) -> io::Result<()> {
+fn answer(label: &str, outcome: Result<impl Display, impl Display>) {
     match outcome {
         Ok(value) => row(label, value),
         Err(error) => row(label, format_args!("unavailable: {error}")),
@@ -17,21 +26,22 @@ fn answer(label: &str, outcome: symfuse::Result<impl Display>) -> io::Result<()>
 }
 
 /// Each ability is tried, not inferred.
-fn try_on(devices: &[usize], options: &Options, multimem: bool) -> symfuse::Result<&'static str> {
-    let world = World::gpu(devices, options)?;
-    world
-        .each(|comm| Ok((comm.alloc::<u8>(1)?, comm.device_communicator(Requirements::new(1).multimem(multimem))?)))?;
-    Ok("yes")
+fn try_on(world: symfuse::Result<World>, probes: &[Probe]) -> Result<&'static str> {
+    let world = world?;
+    probes.iter().try_for_each(|probe| probe(&world)).map(|()| "yes")
 }
 
-pub fn run(options: &Options) -> anyhow::Result<()> {
+pub fn run(options: Options) -> Result<()> {
     // SAFETY: the command has started no thread yet.
     unsafe { symfuse::prepare_shared_gpu(2) }?;
-    row("symfuse", env!("CARGO_PKG_VERSION"))?;
-    row("Kernels", READY_MADE_PTX.archs().collect::<Vec<_>>().join(", "))?;
-    answer("CPU back end", World::cpu(1, options).map(|_| "yes, with an emulated multicast switch"))?;
-    answer("NCCL", symfuse::nccl_version(options))?;
-    answer("CUDA driver", symfuse::driver_version())?;
+    let options = &if env::var_os("SYMFUSE_TIMEOUT").is_some() { options } else { options.timeout(PROBE_TIMEOUT) };
+    let [pairs, switch]: [Probe; 2] = [probe::between_all_pairs, probe::through_the_switch];
+    row("symfuse", env!("CARGO_PKG_VERSION"));
+    row("Kernels", READY_MADE_PTX.archs().collect::<Vec<_>>().join(", "));
+    let simulated = try_on(World::cpu(2, options), &[pairs, switch]);
+    answer("CPU back end", simulated.map(|yes| format!("{yes}, with an emulated multicast switch")));
+    answer("NCCL", symfuse::nccl_version(options));
+    answer("CUDA driver", symfuse::driver_version());
 
     let gpus = symfuse::gpus().unwrap_or_default();
     for (index, gpu) in gpus.iter().enumerate() {
@@ -41,16 +51,16 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         row(
             &format!("GPU {index}"),
             format_args!("{name}, sm_{major}{minor}, {multiprocessors} SMs, {gib} GiB, {multicast}"),
-        )?;
+        );
     }
     let all: Vec<_> = (0..gpus.len()).collect();
-    for (label, devices, multimem) in
-        [("Device API", &*all, false), ("Multimem", &all, true), ("Shared GPU", &[0, 0], false)]
+    for (label, devices, probe) in
+        [("Device API", &*all, pairs), ("Multimem", &all, switch), ("Shared GPU", &[0, 0], pairs)]
     {
         if gpus.is_empty() {
-            row(label, "unavailable: it needs a GPU")?;
+            row(label, "unavailable: it needs a GPU");
         } else {
-            answer(label, try_on(devices, options, multimem))?;
+            answer(label, try_on(World::gpu(devices, options), &[probe]));
         }
     }
     Ok(())

@@ -1,10 +1,12 @@
 //! The `symfuse` command.
 
 mod bench;
+mod console;
 mod info;
 mod norm;
 mod operation;
 mod plot;
+mod probe;
 #[cfg(feature = "cli-ptx")]
 mod ptx;
 mod reference;
@@ -18,7 +20,7 @@ use symfuse::Options;
 
 /// Fused GPU communication kernels in Rust, over NCCL's symmetric memory.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, args_override_self = true, infer_long_args = true)]
 struct Cli {
     /// The NCCL library to load [default: $SYMFUSE_NCCL, or libnccl.so.2 on the search path]
     #[arg(long, global = true, value_name = "FILE")]
@@ -44,14 +46,17 @@ fn main() -> ExitCode {
     let options = cli.nccl.into_iter().fold(Options::new(), Options::nccl_library);
     let outcome = match cli.command {
         Command::Bench(command) => command.run(options),
-        Command::Info => info::run(&options),
+        Command::Info => info::run(options),
         #[cfg(feature = "cli-ptx")]
         Command::Ptx(args) => ptx::run(&args),
     };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen all it wants.
-    if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
-        eprintln!("error: {error:#}");
+    let unwritten = console::failure().filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
+    match (outcome, unwritten) {
+        (Ok(()), None) => return ExitCode::SUCCESS,
+        (Err(error), _) if !error.is::<bench::NoReader>() => console::complain(format_args!("{error:#}")),
+        (_, Some(error)) => console::complain(format_args!("cannot write to standard output: {error}")),
+        (Err(_), None) => {}
     }
     ExitCode::FAILURE
 }

@@ -1,12 +1,13 @@
 //! `symfuse ptx`.
 
 use std::fs;
-use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 use symfuse::{FUSED_PTX, Ptx, READY_MADE_PTX, include_ptx};
+
+use crate::console;
 
 static DEVICE_PTX: Ptx = include_ptx!("device");
 
@@ -31,7 +32,8 @@ pub fn run(args: &Args) -> Result<()> {
     let write = |file: &str, text: &str| {
         let path = args.out.join(file);
         fs::write(&path, text).with_context(|| format!("--out: cannot write {}", path.display()))?;
-        anyhow::Ok(writeln!(stdout(), "{}", path.display())?)
+        console::print(path.display());
+        anyhow::Ok(())
     };
     let text = |ptx: Ptx, arch: &str| ptx.text(arch).context("the embedded PTX is damaged; rebuild symfuse");
     for arch in

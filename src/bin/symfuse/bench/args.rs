@@ -1,12 +1,18 @@
 //! The flags of `symfuse bench`. The short ones and their long names are those of nccl-tests.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use clap::ArgAction::Set;
 use clap::{ValueEnum, value_parser};
-use symfuse::{Algorithm, Collective, ReduceOp};
+use symfuse::ReduceOp;
 
-use super::machine::Appetite;
+use super::inert::InertFlags;
+use super::machine::{Appetite, Deadline};
+use super::values::{
+    Algo, Average, BackendChoice, Blocking, DataType, Name, Op, Rival, Root, is_window, name, root, size, switch,
+};
 use crate::operation::{Combine, Kind};
 
 #[derive(clap::Args)]
@@ -30,37 +36,7 @@ pub enum Fused {
     AllReduceRmsnorm(super::rms_norm::Args),
 }
 
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-pub enum Name {
-    #[default]
-    AllReduce,
-    Broadcast,
-    Reduce,
-    AllGather,
-    ReduceScatter,
-    AllToAll,
-    Gather,
-    Scatter,
-    SendRecv,
-}
-
-impl Name {
-    pub fn kind(self) -> Kind {
-        Kind::Collective(match self {
-            Self::AllReduce => Collective::AllReduce,
-            Self::Broadcast => Collective::Broadcast,
-            Self::Reduce => Collective::Reduce,
-            Self::AllGather => Collective::AllGather,
-            Self::ReduceScatter => Collective::ReduceScatter,
-            Self::AllToAll => Collective::AllToAll,
-            Self::Gather => Collective::Gather,
-            Self::Scatter => Collective::Scatter,
-            Self::SendRecv => return Kind::SendRecv,
-        })
-    }
-}
-
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Args {
     /// The first size in bytes; K, M and G are binary
     #[arg(short = 'b', long = "minbytes", value_name = "SIZE", default_value = "32M", value_parser = size)]
@@ -78,11 +54,19 @@ pub struct Args {
     #[arg(short = 'f', long = "stepfactor", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     pub step_factor: u32,
 
-    /// Timed calls per size
+    /// Timed iterations per size
     #[arg(short = 'n', long = "iters", value_name = "N", default_value_t = 20, value_parser = value_parser!(u32).range(1..))]
     pub iterations: u32,
 
-    /// Untimed calls before them; a first one always loads the kernels
+    /// Calls per iteration
+    #[arg(short = 'm', long = "agg_iters", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    pub calls_per_iteration: u32,
+
+    /// How many times to go through the sizes; 0 for until interrupted
+    #[arg(short = 'N', long = "run_cycles", value_name = "N", default_value_t = 1)]
+    pub cycles: u32,
+
+    /// Untimed calls before the timed ones; a first one always loads the kernels
     #[arg(short = 'w', long = "warmup_iters", value_name = "N", default_value_t = 1)]
     pub warm_ups: u32,
 
@@ -94,9 +78,9 @@ pub struct Args {
     #[arg(short = 'o', long, default_value = "sum")]
     pub op: Op,
 
-    /// The root rank, where there is one
-    #[arg(short = 'r', long, value_name = "RANK", default_value_t = 0)]
-    pub root: u32,
+    /// The root rank, where there is one, or all
+    #[arg(short = 'r', long, value_name = "RANK", default_value = "0", value_parser = root, allow_negative_numbers = true)]
+    pub root: Root,
 
     /// Checked calls per size; 0 for none
     #[arg(short = 'c', long = "check", value_name = "N", default_value_t = 1)]
@@ -104,7 +88,35 @@ pub struct Args {
 
     /// How many GPUs to use
     #[arg(short = 'g', long = "ngpus", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=128))]
-    pub gpus: u32,
+    gpus: u32,
+
+    /// Multiplies -g; each rank has a thread in any case
+    #[arg(short = 't', long = "nthreads", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=128))]
+    threads: u32,
+
+    /// What a rank does after each iteration, or each replay of a graph
+    #[arg(short = 'z', long, value_name = "MODE", default_value = "0")]
+    pub blocking: Blocking,
+
+    /// Whose time to report
+    #[arg(short = 'a', long, value_name = "MODE", default_value = "3")]
+    pub average: Average,
+
+    /// 0 for plain buffers, which are staged, or 2 for windows
+    #[arg(short = 'R', long = "local_register", value_name = "0|2", default_value = "2", value_parser = is_window, action = Set)]
+    windows: bool,
+
+    /// 1 shows the time to enqueue a call in place of the time to finish it
+    #[arg(short = 'C', long = "report_cputime", value_name = "0|1", default_value = "0", value_parser = switch, action = Set)]
+    pub shows_cpu_time: bool,
+
+    /// 1 adds the time of day to each row
+    #[arg(short = 'S', long = "report_timestamps", value_name = "0|1", default_value = "0", value_parser = switch, action = Set)]
+    pub shows_timestamps: bool,
+
+    /// 1 adds the memory of a rank's buffers and of symfuse's scratch to the footer
+    #[arg(short = 'M', long = "memory", value_name = "0|1", default_value = "0", value_parser = switch, action = Set)]
+    pub shows_memory: bool,
 
     /// Capture the timed calls in a graph and replay it this many times; 0 to launch them one by one
     #[arg(short = 'G', long = "cudagraph", value_name = "N", default_value_t = 0)]
@@ -118,9 +130,8 @@ pub struct Args {
     #[arg(short = 'u', long = "unalign", value_name = "N", default_value_t = 0)]
     pub unalign: u32,
 
-    /// Give up after waiting this long for a rank; 0 for the default of two minutes
-    #[arg(short = 'T', long, value_name = "SECONDS", default_value_t = 0)]
-    pub timeout: u32,
+    #[command(flatten)]
+    pub deadline: Deadline,
 
     /// Also write the results as JSON; if the file has contents, a number is added to the name
     #[arg(short = 'J', long = "output_file", value_name = "FILE")]
@@ -146,106 +157,28 @@ pub struct Args {
     #[arg(long, default_value = "lsa")]
     pub algo: Algo,
 
-    /// Treat the buffers as plain ones, which are staged
-    #[arg(long)]
-    pub staged: bool,
+    /// The same as -R 0
+    #[arg(long, overrides_with = "windows")]
+    staged: bool,
 
     /// Also time NCCL's own call on the same buffers
     #[arg(long)]
     pub vs: Option<Rival>,
 
-    /// Also draw time against size
+    /// Also draw time against size; if the file has contents, a number is added to the name
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
-}
 
-fn size(text: &str) -> Result<usize, String> {
-    let bytes = parse_size::Config::new().with_binary().parse_size(text);
-    bytes.map(|bytes| bytes as usize).map_err(|_| "write a size such as 4096, 64K, 0.5M or 1GiB".to_owned())
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum DataType {
-    Int8,
-    Uint8,
-    Int16,
-    Uint16,
-    Int32,
-    Uint32,
-    Int64,
-    Uint64,
-    Half,
-    Float,
-    Double,
-    Bfloat16,
-    F8e4m3,
-    F8e5m2,
-    All,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Op {
-    Sum,
-    Prod,
-    Max,
-    Min,
-    Avg,
-    Mulsum,
-    All,
-    /// For an operation that only copies
-    #[value(skip)]
-    None,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum BackendChoice {
-    Auto,
-    Gpu,
-    Cpu,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Algo {
-    Lsa,
-    OneShot,
-    TwoShot,
-    Pull,
-    Multimem,
-}
-
-impl Algo {
-    pub fn algorithm(self) -> Algorithm {
-        match self {
-            Self::Lsa => Algorithm::Lsa,
-            Self::OneShot => Algorithm::OneShot,
-            Self::TwoShot => Algorithm::TwoShot,
-            Self::Pull => Algorithm::Pull,
-            Self::Multimem => Algorithm::Multimem,
-        }
-    }
-
-    /// What `--algo` calls `algorithm`.
-    pub fn name_of(algorithm: Algorithm) -> String {
-        Self::value_variants().iter().find(|algo| algo.algorithm() == algorithm).map(name).unwrap_or_default()
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Rival {
-    Nccl,
-}
-
-/// A value as it is written on the command line.
-pub fn name(value: &impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_else(|| "none".to_owned())
+    #[command(flatten)]
+    inert: InertFlags,
 }
 
 impl Args {
     /// Takes the ranks from a launcher that has started `size` processes.
     pub fn adopt_launcher(&mut self, size: u32) -> Result<()> {
         ensure!(
-            self.ranks.is_none() && self.gpus == 1 && self.backend != BackendChoice::Cpu,
-            "each of the launcher's {size} processes is one rank on one GPU; leave out --ranks, -g and --backend"
+            self.ranks.is_none() && self.gpus() == 1 && self.backend != BackendChoice::Cpu,
+            "each of the launcher's {size} processes is one rank on one GPU; leave out --ranks, -g, -t and --backend"
         );
         self.ranks = Some(size);
         Ok(())
@@ -253,11 +186,14 @@ impl Args {
 
     /// Refuses flags that contradict each other.
     pub fn validate(&self, operation: Name) -> Result<()> {
-        let (min, max, gpus) = (self.min_bytes, self.max_bytes, self.gpus);
+        let (min, max, gpus) = (self.min_bytes, self.max_bytes, self.gpus());
+        self.inert.validate()?;
+        ensure!(gpus <= 128, "-t times -g is {gpus} GPUs; there can be up to 128");
         ensure!(min <= max, "-b is {min} bytes and -e is {max}; -b must not be above -e");
         ensure!(self.step_bytes > 0 || self.step_factor > 1, "-i is 0, so the size would never grow; raise -i or -f");
-        ensure!(self.plot.is_none() || self.plot != self.json, "-J and --plot name the same file; give each its own");
-        ensure!(self.root < self.ranks(), "-r is {} and there are {} ranks, numbered from 0", self.root, self.ranks());
+        if let Root::Rank(root) = self.root {
+            ensure!(root < self.ranks(), "-r is {root} and there are {} ranks, numbered from 0", self.ranks());
+        }
         ensure!(self.ranks() >= gpus, "--ranks {} leaves some of the {gpus} GPUs of -g idle; lower -g", self.ranks());
         let (ranks, node) = (self.ranks(), self.ranks_per_node.unwrap_or(self.ranks()));
         ensure!(ranks.is_multiple_of(node), "--ranks-per-node is {node}; it must divide the {ranks} ranks");
@@ -278,26 +214,46 @@ impl Args {
         Ok(())
     }
 
-    pub fn appetite(&self) -> Appetite {
-        let bytes = self.max_bytes as u128 + 8 * u128::from(self.unalign);
-        // A check has the input, the result, what was there before, and what came.
-        Appetite {
-            flags: "-e, -u or --ranks",
-            buffers: 2 * bytes,
-            copies: if self.checks > 0 { 4 * bytes } else { bytes },
-        }
+    pub fn appetite(&self, kind: Kind) -> Appetite {
+        let (bytes, ranks) = (self.max_bytes as u128 + 8 * u128::from(self.unalign), self.ranks());
+        let [sent, received] = kind.blocks(ranks as usize).map(|blocks| blocks as u128);
+        let all_inputs = u128::from(ranks) * bytes * sent / sent.max(received);
+        // A check has the result, what was there before, and what came.
+        let (copies, per_process) = if self.checks > 0 { (3 * bytes, all_inputs) } else { (bytes, 0) };
+        Appetite { flags: "-e, -u or --ranks", buffers: 2 * bytes, copies, per_process }
+    }
+
+    pub fn gpus(&self) -> u32 {
+        self.gpus * self.threads
     }
 
     pub fn ranks(&self) -> u32 {
-        self.ranks.unwrap_or(self.gpus)
+        self.ranks.unwrap_or(self.gpus())
     }
 
-    pub fn sizes(&self) -> impl Iterator<Item = usize> {
+    pub fn is_staged(&self) -> bool {
+        self.staged || !self.windows
+    }
+
+    pub fn roots(&self, kind: Kind) -> Range<u32> {
+        match self.root {
+            Root::Rank(root) => root..root + 1,
+            Root::All => 0..if kind.has_root() { self.ranks() } else { 1 },
+        }
+    }
+
+    fn sizes(&self) -> impl Iterator<Item = usize> {
         let next = |&size: &usize| match self.step_factor {
             1 => size.checked_add(self.step_bytes),
             factor => size.checked_mul(factor as usize).map(|next| next.max(1)),
         };
         std::iter::successors(Some(self.min_bytes), next).take_while(|&size| size <= self.max_bytes)
+    }
+
+    /// The sizes, once for each cycle.
+    pub fn cycled_sizes(&self) -> impl Iterator<Item = usize> {
+        let cycles = if self.cycles == 0 { u64::MAX } else { self.cycles.into() };
+        (0..cycles).flat_map(|_| self.sizes())
     }
 
     pub fn data_types(&self) -> impl Iterator<Item = DataType> {
@@ -323,12 +279,13 @@ impl Args {
         )
     }
 
-    /// How many sizes there are, without stepping through billions.
-    pub fn size_count(&self) -> u64 {
-        if self.step_factor > 1 {
+    /// How many [`cycled_sizes`](Self::cycled_sizes) there are, without stepping through billions. `None` if they never end.
+    pub fn size_count(&self) -> Option<u64> {
+        let once = if self.step_factor > 1 {
             self.sizes().count() as u64
         } else {
             (((self.max_bytes - self.min_bytes) / self.step_bytes) as u64).saturating_add(1)
-        }
+        };
+        (self.cycles > 0).then(|| once.saturating_mul(self.cycles.into()))
     }
 }

@@ -1,24 +1,15 @@
 //! The JSON output, in the shape of nccl-tests'. It leaves out the environment, which may hold secrets.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 use symfuse::{Backend, World};
 
-use super::args::name;
-use super::{Args, Results, Row};
+use super::Args;
+use super::results::{Results, Row};
+use super::values::{Name, name};
 
-/// Like nccl-tests, never overwrites earlier results.
-pub fn free_path(wanted: &Path) -> Result<PathBuf> {
-    super::check_output("-J", wanted)?;
-    let numbered = (1u32..).map(|number| wanted.with_added_extension(number.to_string()));
-    let is_free = |path: &PathBuf| !fs::metadata(path).is_ok_and(|file| file.len() > 0);
-    std::iter::once(wanted.to_owned()).chain(numbered).find(is_free).context("-J: no free file name")
-}
-
-pub fn write(path: &Path, args: &Args, world: &World, results: &Results) -> Result<()> {
+/// What is known before the first row.
+pub fn preamble(operation: Name, args: &Args, world: &World) -> Result<Value> {
     let nccl = match world.ranks()[0].properties().backend {
         Backend::Gpu { nccl, .. } => Some(nccl.code()),
         _ => None,
@@ -30,31 +21,41 @@ pub fn write(path: &Path, args: &Args, world: &World, results: &Results) -> Resu
         }
         _ => json!({ "rank": comm.rank(), "device_info": "CPU simulation" }),
     });
-    let failed = results.failed_checks();
-    let document = json!({
+    Ok(json!({
         "version": 3,
         "symfuse_version": env!("CARGO_PKG_VERSION"),
         "args": std::env::args_os().map(|arg| arg.to_string_lossy().into_owned()).collect::<Vec<_>>(),
         "nccl_version": nccl,
         "config": {
             "backend": if nccl.is_some() { "gpu" } else { "cpu" },
-            "operation": name(&results.operation),
+            "operation": name(&operation),
             "algorithm": name(&args.algo),
             "ranks": args.ranks(),
             "minimum_bytes": args.min_bytes,
             "maximum_bytes": args.max_bytes,
             "warmup_iters": args.warm_ups,
             "iterations": args.iterations,
+            "aggregated_iterations": args.calls_per_iteration,
+            "run_cycles": args.cycles,
+            "blocking": args.blocking as u8,
+            "average": args.average as u8,
+            "local_register": if args.is_staged() { 0 } else { 2 },
             "validation": args.checks,
             "graph": args.graph_replays,
             "devices": devices.collect::<Vec<_>>(),
         },
-        "results": results.rows.iter().map(|row| result(results, row)).collect::<Vec<_>>(),
-        "out_of_bounds": { "count": failed, "okay": failed == 0 },
-        "average_bus_bandwidth": { "bandwidth": results.mean_bus_bandwidth() },
-        "copy_bandwidth": results.copy_rate,
-    });
-    fs::write(path, format!("{document:#}\n")).with_context(|| format!("-J: cannot write {}", path.display()))
+    }))
+}
+
+pub fn document(results: &Results) -> Value {
+    let mut document = results.preamble.clone();
+    document["results"] = results.rows.iter().map(|row| result(results, row)).collect();
+    document["average_bus_bandwidth"] = json!({ "bandwidth": results.mean_bus_bandwidth() });
+    document["copy_bandwidth"] = results.copy_rate.into();
+    if let Some([buffers, scratch]) = results.memory {
+        document["memory"] = json!({ "buffers": buffers, "scratch": scratch });
+    }
+    document
 }
 
 fn result(results: &Results, row: &Row) -> Value {
@@ -66,18 +67,25 @@ fn result(results: &Results, row: &Row) -> Value {
         if let Some(nccl) = timing.nccl_micros {
             placement["nccl_time"] = nccl.into();
         }
+        if results.args.shows_cpu_time {
+            placement["cpu_time"] = timing.cpu_micros.into();
+        }
         placement
     });
-    json!({
+    let mut result = json!({
         "size": row.bytes,
         "count": row.count,
         "type": name(&row.data_type),
         "redop": name(&row.op),
-        "root": results.root,
+        "root": row.root,
         "algorithm": algorithm,
         "blocks": blocks,
         "threads": threads,
         "out_of_place": placements.next(),
         "in_place": placements.next(),
-    })
+    });
+    if let Some(timestamp) = &row.timestamp {
+        result["timestamp"] = timestamp.as_str().into();
+    }
+    result
 }

@@ -1,94 +1,44 @@
 //! `symfuse bench`.
 
 mod args;
+mod clock;
+mod files;
+mod inert;
+mod journal;
 mod json;
 mod machine;
 mod measure;
 mod plot;
+mod results;
 mod rms_norm;
 mod table;
-
-use std::path::Path;
-use std::time::Duration;
+mod values;
+mod verdict;
 
 use anyhow::{Context, Result, ensure};
-use args::{Algo, DataType, Fused, Name, Op};
+use args::Fused;
 pub use args::{Args, Command};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use machine::open_world;
-use measure::{Bench, Case, Timing};
-use symfuse::{Backend, Communicator, Error, F8E4M3, F8E5M2, Launcher, Options, Plan, World, bf16, f16};
+use chrono::Local;
+use files::Files;
+use journal::Journal;
+pub use journal::NoReader;
+use machine::{join_launcher, open_world};
+use measure::{Bench, Case};
+use results::{Results, Row};
+use symfuse::{Backend, Error, F8E4M3, F8E5M2, Launcher, Options, World, bf16, f16};
+use values::{DataType, Name, Op, name};
 
+use crate::console;
 use crate::operation::Operation;
 use crate::reference::Scalar;
 
 /// Below this, a copy measures the L2 cache.
 const SMALLEST_CEILING_BYTES: usize = 128 << 20;
 
-/// One line of results.
-struct Row {
-    bytes: usize,
-    count: usize,
-    data_type: DataType,
-    op: Op,
-    /// `None` where NCCL does the work.
-    plan: Option<Plan>,
-    /// Out of place, then in place if the operation can be.
-    placements: Vec<Timing>,
-}
-
-impl Row {
-    /// The algorithm, the blocks and the threads. NCCL's calls have no grid of ours.
-    fn what_ran(&self) -> (String, u32, u32) {
-        self.plan.map_or_else(
-            || ("nccl".to_owned(), 0, 0),
-            |plan| (Algo::name_of(plan.algorithm), plan.blocks, plan.block_threads),
-        )
-    }
-}
-
-/// All the results of a run.
-#[derive(Default)]
-struct Results {
-    operation: Name,
-    /// As nccl-tests prints it: -1 where there is none.
-    root: i64,
-    ranks: u32,
-    rows: Vec<Row>,
-    /// The GB/s, read plus written, of a device-to-device copy on the one GPU that has all ranks.
-    copy_rate: Option<f64>,
-}
-
-impl Results {
-    /// The algorithm and bus bandwidths in GB/s.
-    fn bandwidths(&self, row: &Row, timing: &Timing) -> (f64, f64) {
-        let (algorithm, ranks) = (row.bytes as f64 / timing.micros / 1e3, f64::from(self.ranks));
-        let factor = match self.operation {
-            Name::AllReduce => 2.0 * (ranks - 1.0) / ranks,
-            Name::Broadcast | Name::Reduce | Name::SendRecv => 1.0,
-            _ => (ranks - 1.0) / ranks,
-        };
-        (algorithm, algorithm * factor)
-    }
-
-    fn mean_bus_bandwidth(&self) -> f64 {
-        let all = self.rows.iter().flat_map(|row| row.placements.iter().map(|timing| self.bandwidths(row, timing).1));
-        all.sum::<f64>() / self.rows.iter().map(|row| row.placements.len()).sum::<usize>().max(1) as f64
-    }
-
-    fn failed_checks(&self) -> usize {
-        self.rows
-            .iter()
-            .flat_map(|row| &row.placements)
-            .filter(|timing| timing.wrong.is_some_and(|wrong| wrong > 0))
-            .count()
-    }
-}
-
 impl Command {
     pub fn run(self, options: Options) -> Result<()> {
         match self.fused {
-            Some(Fused::AllReduceRmsnorm(args)) => rms_norm::run(&args, &options),
+            Some(Fused::AllReduceRmsnorm(args)) => rms_norm::run(&args, options),
             None => run(self.operation.unwrap_or_default(), self.args, options),
         }
     }
@@ -100,24 +50,24 @@ fn run(operation: Name, mut args: Args, options: Options) -> Result<()> {
     args.validate(operation)?;
     if launcher.is_some_and(|launcher| launcher.rank > 0) {
         (args.json, args.plot) = (None, None);
-        table::silence();
+        console::silence();
     }
-    let args = &args;
-    let json_path = args.json.as_deref().map(json::free_path).transpose()?;
-    args.plot.as_deref().map(plot::check_path).transpose()?;
-    let options = args.ranks_per_node.into_iter().fold(options, Options::ranks_per_node);
-    let options = if args.timeout == 0 { options } else { options.timeout(Duration::from_secs(args.timeout.into())) };
-    let world = if launcher.is_some() {
-        args.appetite().fits_the_host(1, false)?;
-        Communicator::from_launcher(&options)?.into()
-    } else {
-        open_world([args.ranks(), args.gpus], args.backend, args.vs.is_some(), &args.appetite(), &options)?
+    let (args, kind) = (&args, operation.kind());
+    let files = Files::new(args.json.clone(), args.plot.clone())?;
+    let options = args.ranks_per_node.into_iter().fold(args.deadline.apply(options), Options::ranks_per_node);
+    let appetite = args.appetite(kind);
+    let world = match launcher {
+        Some(launcher) => join_launcher(launcher, appetite, &options)?,
+        None => open_world([args.ranks(), args.gpus()], args.backend, args.vs.is_some(), &appetite, &options)?,
     };
+    let cases = args.data_types().count() * args.ops(kind).count() * args.roots(kind).len();
+    let steps = args.size_count().map(|sizes| sizes.saturating_mul(cases as u64));
+    journal::keep(Results::new(operation, args, &world)?, files, steps, |journal| {
+        sweep_types(&world, operation, args, journal)
+    })
+}
 
-    let root = if operation.kind().has_root() { args.root.into() } else { -1 };
-    let mut results = Results { operation, root, ranks: args.ranks(), ..Results::default() };
-    let cases = args.data_types().count() * args.ops(operation.kind()).count();
-    let progress = progress_bar(args.size_count().saturating_mul(cases as u64))?;
+fn sweep_types(world: &World, operation: Name, args: &Args, journal: &Journal<Results>) -> Result<()> {
     for data_type in args.data_types() {
         let sweep = match data_type {
             DataType::Int8 => sweep::<i8>,
@@ -135,84 +85,67 @@ fn run(operation: Name, mut args: Args, options: Options) -> Result<()> {
             DataType::F8e4m3 => sweep::<F8E4M3>,
             DataType::F8e5m2 => sweep::<F8E5M2>,
         };
-        sweep(&world, args, data_type, &mut results, &progress)?;
+        sweep(world, operation, args, data_type, journal)?;
     }
-    drop(progress);
-    ensure!(!results.rows.is_empty(), "none of the types and operators can run with these flags");
-    table::footer(&results)?;
-    if let Some(path) = json_path {
-        json::write(&path, args, &world, &results)?;
-        table::comment(format_args!("Results written to {}", path.display()))?;
-    }
-    if let Some(path) = &args.plot {
-        plot::write(path, &world, &results)?;
-        table::comment(format_args!("Plot written to {}", path.display()))?;
-    }
-    ensure!(results.failed_checks() == 0, "{} of the checks found wrong elements", results.failed_checks());
+    ensure!(journal.has_rows(), "none of the types and operators can run with these flags");
     Ok(())
-}
-
-/// Refuses a file that could not be written, before any time is spent.
-fn check_output(flag: &str, file: &Path) -> Result<()> {
-    let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    ensure!(folder.is_dir(), "{flag}: there is no folder {}; create it first", folder.display());
-    let is_folder = file.is_dir() || file.to_string_lossy().ends_with('/');
-    ensure!(!is_folder, "{flag}: {} is a folder; name a file", file.display());
-    tempfile::tempfile_in(folder).map(drop).with_context(|| format!("{flag}: cannot write to {}", folder.display()))
-}
-
-/// It shows only if standard error is a terminal, and is drawn only between measurements.
-fn progress_bar(steps: u64) -> Result<ProgressBar> {
-    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg:24}")?;
-    Ok(ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
 fn sweep<T: Scalar>(
     world: &World,
+    operation_name: Name,
     args: &Args,
     data_type: DataType,
-    results: &mut Results,
-    progress: &ProgressBar,
+    journal: &Journal<Results>,
 ) -> Result<()> {
+    let (progress, kind) = (&journal.progress, operation_name.kind());
     progress.set_message("preparing");
     let mut bench = Bench::<T>::new(world, args)?;
-    let kind = results.operation.kind();
-    let blocks = kind.blocks(results.ranks as usize).into_iter().max().unwrap_or(1);
+    journal.with_report(|results| results.memory = args.shows_memory.then(|| bench.memory()));
+    let blocks = kind.blocks(args.ranks() as usize).into_iter().max().unwrap_or(1);
+    let mut last_bytes = 0;
     for (op, combine) in args.ops(kind) {
-        let operation = Operation { kind, combine, root: args.root };
-        match bench.prepare(operation) {
+        let roots = args.roots(kind);
+        match bench.prepare(Operation { kind, combine, root: roots.start }) {
             Err(Error::Unsupported(why)) if args.data_type == DataType::All || args.op == Op::All => {
-                progress.suspend(|| {
-                    table::comment(format_args!("Skipped {} {}: {why}", args::name(&data_type), args::name(&op)))
-                })?;
-                progress.inc(args.size_count());
+                progress
+                    .suspend(|| console::comment(format_args!("Skipped {} {}: {why}", name(&data_type), name(&op))));
+                progress.inc(args.size_count().unwrap_or(0).saturating_mul(roots.len() as u64));
                 continue;
             }
             Err(error @ Error::NotResident { .. }) => return Err(error).context("-V and --block-threads"),
             prepared => prepared?,
         }
-        if results.rows.is_empty() {
-            progress.suspend(|| table::header(results.operation, args, world))?;
+        if !journal.has_rows() {
+            progress.suspend(|| table::header(operation_name, args, world))?;
         }
-        for size in args.sizes() {
+        for (root, size) in roots.flat_map(|root| args.cycled_sizes().map(move |size| (root, size))) {
             // As in nccl-tests, the size is that of the larger buffer, and its blocks stay aligned.
             let count = if blocks > 1 { size / blocks / 16 * 16 } else { size } / size_of::<T>();
-            progress.set_message(format!("{} {} {size} B", args::name(&data_type), args::name(&op)));
+            progress.set_message(format!("{} {} {size} B", name(&data_type), name(&op)));
+            let operation = Operation { kind, combine, root };
             let forms = [false, true].into_iter().filter(|&in_place| !in_place || kind.works_in_place());
             let placements =
                 forms.map(|in_place| bench.measure(Case { operation, count, in_place })).collect::<Result<_, _>>()?;
-            let plan = bench.plan(kind, count);
-            let row = Row { bytes: blocks * count * size_of::<T>(), count, data_type, op, plan, placements };
-            progress.suspend(|| table::row(results, &row))?;
-            progress.inc(1);
-            results.rows.push(row);
+            last_bytes = blocks * count * size_of::<T>();
+            journal.add(Row {
+                bytes: last_bytes,
+                count,
+                data_type,
+                op,
+                root: if kind.has_root() { root.into() } else { -1 },
+                plan: bench.plan(kind, count),
+                placements,
+                timestamp: args.shows_timestamps.then(|| Local::now().format("%F %T").to_string()),
+            })?;
         }
     }
     let backend = world.ranks()[0].properties().backend;
-    let on_one_gpu = results.operation == Name::AllReduce
-        && matches!(backend, Backend::Gpu { ranks_on_device, .. } if ranks_on_device == results.ranks);
-    if let Some(last) = results.rows.last().filter(|row| on_one_gpu && row.bytes >= SMALLEST_CEILING_BYTES) {
-        results.copy_rate = bench.copy_rate(last.bytes / size_of::<T>())?;
+    let on_one_gpu = operation_name == Name::AllReduce
+        && matches!(backend, Backend::Gpu { ranks_on_device, .. } if ranks_on_device == args.ranks());
+    if on_one_gpu && last_bytes >= SMALLEST_CEILING_BYTES {
+        let rate = bench.copy_rate(last_bytes / size_of::<T>())?;
+        journal.with_report(|results| results.copy_rate = rate);
     }
     Ok(())
 }

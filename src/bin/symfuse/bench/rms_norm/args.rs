@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::{ValueEnum, value_parser};
 
-use crate::bench::args::{Algo, BackendChoice, Rival};
-use crate::bench::machine::Appetite;
+use crate::bench::machine::{Appetite, Deadline};
+use crate::bench::values::{Algo, BackendChoice, Rival};
 use crate::norm::{Fp8, Shape};
 
 #[derive(clap::Args)]
@@ -46,6 +46,9 @@ pub struct Args {
     #[arg(long)]
     pub vs: Option<Rival>,
 
+    #[command(flatten)]
+    pub deadline: Deadline,
+
     /// Also write the results as JSON; if the file has contents, a number is added to the name
     #[arg(short = 'J', long = "output_file", value_name = "FILE")]
     pub json: Option<PathBuf>,
@@ -76,7 +79,7 @@ impl Args {
     pub fn appetite(&self) -> Appetite {
         let most = |values: &[u32]| u128::from(values.iter().copied().max().unwrap_or(1));
         let bytes = 2 * most(&self.tokens) * most(&self.hidden);
-        Appetite { flags: "--tokens, --hidden or --ranks", buffers: 6 * bytes, copies: 4 * bytes }
+        Appetite { flags: "--tokens, --hidden or --ranks", buffers: 6 * bytes, copies: 4 * bytes, per_process: 0 }
     }
 
     pub fn shapes(&self, on_gpu: bool) -> Vec<Shape> {

@@ -5,7 +5,8 @@ use std::sync::OnceLock;
 use symfuse::cudarc::driver::CudaSlice;
 use symfuse::{Algorithm, CollectiveOptions, Collectives, ReduceOp, Result, SymBuffer, World};
 
-use crate::bench::measure::timed;
+use crate::bench::clock::timed;
+use crate::bench::values::Blocking;
 use crate::norm::{Buffers, Data, Half, Shape};
 
 const SAMPLES: usize = 5;
@@ -112,9 +113,10 @@ impl<'a, T: Half> Bench<'a, T> {
             rank.call(steps, shape)?;
             let mut graph = comm.capture(|| (0..calls).try_for_each(|_| rank.call(steps, shape)))?;
             // SAFETY: the rank's buffers and collectives outlive the graph, which all ranks replay alike.
-            let mut replay = |times: u32| (0..times).try_for_each(|_| unsafe { graph.launch() });
-            replay(on_gpu.into())?;
-            let times = starts.iter().map(|start| timed(comm, start, || replay(replays))).collect::<Result<Vec<_>>>();
+            let mut replay = |_| unsafe { graph.launch() };
+            (0..on_gpu.into()).try_for_each(&mut replay)?;
+            let sample = |start| Ok(timed(comm, start, Blocking::Never, replays, &mut replay)?.whole);
+            let times = starts.iter().map(sample).collect::<Result<Vec<_>>>();
             comm.host_barrier().and(times)
         })?;
         let mut slowest: Vec<_> =

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use symfuse::{Algorithm, World};
 
 use super::measure::{Bench, Steps, Summed};
-use crate::bench::table;
+use crate::console;
 use crate::norm::{Half, Shape};
 
 const KERNEL: &str = "NCCL_SYM_KERNEL";
@@ -37,13 +37,13 @@ pub fn best_times(shapes: &[Shape], ranks_on_device: u32) -> Result<Vec<f64>> {
         }
     }
     let settings = children.len();
-    table::comment(format_args!("Starting NCCL with {settings} settings, which can take a minute"))?;
+    console::comment(format_args!("Starting NCCL with {settings} settings, which can take a minute"));
     for (output, _) in &mut children {
         ensure!(output.skip_until(b'\n')? > 0, "a process that times NCCL could not start");
     }
     let mut best = vec![f64::INFINITY; shapes.len()];
     for (setting, (output, mut child)) in (1..).zip(children) {
-        table::comment(format_args!("Timing setting {setting} of {settings}"))?;
+        console::comment(format_args!("Timing setting {setting} of {settings}"));
         writeln!(child.stdin.take().context("no pipe")?)?;
         let (times, status) = (serde_json::from_reader::<_, Vec<Option<f64>>>(output), child.wait()?);
         ensure!(status.success(), "a process that times NCCL ended with {status}");
@@ -57,7 +57,7 @@ pub fn serve<T: Half>(world: &World, shapes: &[Shape]) -> Result<()> {
     let mut bench = Bench::<T>::new(world, shapes, Algorithm::Lsa, true)?;
     // Compiling the kernel takes a while too.
     bench.load_norm(shapes)?;
-    table::print("")?;
+    console::print("");
     if stdin().lines().next().is_none() {
         return Ok(());
     }
@@ -69,6 +69,6 @@ pub fn serve<T: Half>(world: &World, shapes: &[Shape]) -> Result<()> {
         let times = forms.filter(|_| is_tried).map(|summed| bench.time(Steps::Pair(summed), shape));
         Ok(times.collect::<Result<Vec<_>, _>>()?.into_iter().reduce(f64::min))
     });
-    table::print(serde_json::to_string(&times.collect::<Result<Vec<_>>>()?)?)?;
+    console::print(serde_json::to_string(&times.collect::<Result<Vec<_>>>()?)?);
     process::exit(0)
 }

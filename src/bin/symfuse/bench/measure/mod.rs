@@ -7,22 +7,22 @@ use std::{iter, thread};
 
 use anyhow::Context;
 use fastrand::Rng;
-use symfuse::{
-    Algorithm, CollectiveOptions, Collectives, Communicator, Error, Plan, ReduceOp, Result, SymBuffer, World,
-};
+use symfuse::{Algorithm, CollectiveOptions, Collectives, Error, Plan, ReduceOp, Result, SymBuffer, World};
 
 use super::Args;
+use super::clock::{Span, timed};
+use super::values::Average;
 use crate::operation::{Combine, Kind, Operation};
 use crate::reference::Scalar;
 
 /// Checked on both sides of each output. It keeps the buffers' alignment.
 const GUARD_BYTES: usize = 512;
-/// Long enough for all ranks' threads to wake from the host barrier.
-const START_DELAY: Duration = Duration::from_micros(500);
 
 pub struct Timing {
-    /// Per call, on the slowest rank.
+    /// Per call, over the ranks as `-a` says.
     pub micros: f64,
+    /// The part of it that enqueueing took.
+    pub cpu_micros: f64,
     pub nccl_micros: Option<f64>,
     /// Over all ranks and checked calls; `None` if there were no checks.
     pub wrong: Option<u64>,
@@ -99,7 +99,7 @@ impl<'a, T: Scalar> Bench<'a, T> {
             recv.write(&data)?;
             let tally = || Ok::<_, Error>((Collectives::new(comm, &through_nccl)?, comm.alloc(1)?));
             let tally = (world.ranks().len() < comm.size() as usize).then(tally).transpose()?;
-            Ok(Rank { send, recv, contenders, place: [comm.rank(), comm.size()], is_staged: args.staged, tally })
+            Ok(Rank { send, recv, contenders, place: [comm.rank(), comm.size()], is_staged: args.is_staged(), tally })
         });
         let ranks = ranks.context("cannot set up the buffers of -e and -u")?;
         Ok(Self { world, args, ranks, span, rng: Rng::with_seed(0) })
@@ -121,9 +121,15 @@ impl<'a, T: Scalar> Bench<'a, T> {
         self.ranks[0].contenders[0].plan(collective, count * size_of::<T>())
     }
 
+    /// The bytes of one rank's buffers, and of symfuse's own.
+    pub fn memory(&self) -> [usize; 2] {
+        let Rank { send, recv, contenders, .. } = &self.ranks[0];
+        [(send.len() + recv.len()) * size_of::<T>(), contenders[0].scratch_bytes()]
+    }
+
     pub fn measure(&mut self, case: Case) -> Result<Timing> {
-        let micros = self.time(0, case)?;
-        let nccl_micros = self.args.vs.map(|_| self.time(1, case)).transpose()?;
+        let [micros, cpu_micros] = self.time(0, case)?;
+        let nccl_micros = self.args.vs.map(|_| self.time(1, case)).transpose()?.map(|[micros, _]| micros);
         // Across nodes these types are divided twice, which is exact only by powers of two.
         let is_rounded_twice = self.spans_nodes()
             && case.operation.combine == Combine::Op(ReduceOp::Average)
@@ -131,38 +137,56 @@ impl<'a, T: Scalar> Bench<'a, T> {
             && !self.args.ranks().is_power_of_two();
         let checks = if is_rounded_twice { 0 } else { self.args.checks };
         let wrong = (0..checks).map(|_| self.check(case, case.operation)).sum::<Result<u64>>()?;
-        Ok(Timing { micros, nccl_micros, wrong: (checks > 0).then_some(wrong) })
+        Ok(Timing { micros, cpu_micros, nccl_micros, wrong: (checks > 0).then_some(wrong) })
     }
 
     fn spans_nodes(&self) -> bool {
         self.world.ranks()[0].properties().lsa_size < self.args.ranks()
     }
 
-    /// Wall time from a common start until the last rank's stream is idle, per call.
-    fn time(&mut self, contender: usize, case: Case) -> Result<f64> {
+    /// Microseconds per call from a common start, until a rank's stream is idle and until its last call is enqueued.
+    fn time(&mut self, contender: usize, case: Case) -> Result<[f64; 2]> {
         let (args, span, start) = (self.args, &self.span, OnceLock::new());
         // Successive calls step through the buffer, so that they do not find their data in the cache.
         let len = case.lengths(args.ranks() as usize).into_iter().max().unwrap_or(0);
         let step = len.max(1).next_multiple_of(Self::GUARD);
         let places = (span.len() - len) / step + 1;
-        let calls = |rank: &mut Rank<T>, calls: u32| {
-            (0..calls as usize).try_for_each(|call| rank.call(contender, case, span.start + call % places * step))
+        let calls = |rank: &mut Rank<T>, mut calls: Range<usize>| {
+            calls.try_for_each(|call| rank.call(contender, case, span.start + call % places * step))
         };
-        let times = self.world.each_with(&mut self.ranks, |comm, rank| {
+        let each = args.calls_per_iteration as usize;
+        let all = args.iterations as usize * each;
+        let spans = self.world.each_with(&mut self.ranks, |comm, rank| {
             // A first call loads the kernels for its size, so one is made even with `-w 0`.
-            calls(rank, args.warm_ups.max(1))?;
+            calls(rank, 0..args.warm_ups.max(1) as usize)?;
             if args.graph_replays == 0 {
-                return timed(comm, &start, || calls(rank, args.iterations));
+                let iteration = |at: u32| calls(rank, at as usize * each..(at as usize + 1) * each);
+                return timed(comm, &start, args.blocking, args.iterations, iteration);
             }
-            let mut graph = comm.capture(|| calls(rank, args.iterations))?;
+            let mut graph = comm.capture(|| calls(rank, 0..all))?;
             // SAFETY: the rank's buffers and collectives outlive the graph, which all ranks replay alike.
-            let mut replay = |times: u32| (0..times).try_for_each(|_| unsafe { graph.launch() });
-            replay(args.warm_ups.min(1))?;
-            timed(comm, &start, || replay(args.graph_replays))
+            let mut replay = |_| unsafe { graph.launch() };
+            (0..args.warm_ups.min(1)).try_for_each(&mut replay)?;
+            timed(comm, &start, args.blocking, args.graph_replays, replay)
         })?;
-        let calls = f64::from(args.iterations) * f64::from(args.graph_replays.max(1));
-        let nanos = times.into_iter().max().unwrap_or_default().as_nanos() as u64;
-        Ok(self.over_processes(nanos, ReduceOp::Max)? as f64 / 1e3 / calls)
+        let calls = all as f64 * f64::from(args.graph_replays.max(1));
+        let mut per_call = |part: fn(&Span) -> Duration| {
+            let nanos = spans.iter().map(|span| part(span).as_nanos() as u64);
+            self.over_ranks(&nanos.collect::<Vec<_>>()).map(|nanos| nanos / 1e3 / calls)
+        };
+        Ok([per_call(|span| span.whole)?, per_call(|span| span.enqueueing)?])
+    }
+
+    /// What `-a` makes of all ranks' values, of which this process has `own`.
+    fn over_ranks(&mut self, own: &[u64]) -> Result<f64> {
+        let values = own.iter().copied();
+        let (value, op, parts) = match self.args.average {
+            Average::First => (if self.world.ranks()[0].rank() == 0 { own[0] } else { 0 }, ReduceOp::Sum, 1),
+            Average::Mean => (values.sum(), ReduceOp::Sum, self.args.ranks()),
+            Average::Min => (values.fold(u64::MAX, u64::min), ReduceOp::Min, 1),
+            Average::Max => (values.fold(0, u64::max), ReduceOp::Max, 1),
+        };
+        Ok(self.over_processes(value, op)? as f64 / f64::from(parts))
     }
 
     fn over_processes(&mut self, value: u64, op: ReduceOp) -> Result<u64> {
@@ -239,45 +263,9 @@ impl<'a, T: Scalar> Bench<'a, T> {
     }
 }
 
-pub fn timed(comm: &Communicator, start: &OnceLock<Instant>, enqueue: impl FnOnce() -> Result<()>) -> Result<Duration> {
-    comm.host_barrier()?;
-    let start = *start.get_or_init(|| Instant::now() + START_DELAY);
-    while Instant::now() < start {
-        thread::yield_now();
-    }
-    enqueue()?;
-    comm.synchronize()?;
-    Ok(start.elapsed())
-}
-
 fn count_wrong<T: Scalar>(actual: &[T], expected: &[T]) -> u64 {
     iter::zip(actual, expected).filter(|&(&actual, &expected)| !actual.matches(expected)).count() as u64
 }
 
 #[cfg(test)]
-mod tests {
-    use clap::Parser;
-    use symfuse::{Collective, Options};
-
-    use super::*;
-
-    #[derive(Parser)]
-    struct Flags {
-        #[command(flatten)]
-        args: Args,
-    }
-
-    #[test]
-    fn a_wrong_result_is_counted_on_every_rank() {
-        let args = Flags::parse_from(["bench", "--ranks", "3", "-b", "400", "-e", "400", "--block-threads", "32"]).args;
-        let world = World::cpu(3, &Options::new()).unwrap();
-        let mut bench = Bench::<f32>::new(&world, &args).unwrap();
-        let [max, min] = [ReduceOp::Max, ReduceOp::Min].map(|op| Operation {
-            kind: Kind::Collective(Collective::AllReduce),
-            combine: Combine::Op(op),
-            root: 0,
-        });
-        let mut check = |model, in_place| bench.check(Case { operation: max, count: 100, in_place }, model).unwrap();
-        assert_eq!([check(max, false), check(min, false), check(min, true)], [0, 300, 300]);
-    }
-}
+mod tests;
