@@ -2,13 +2,16 @@
  *
  * Arguments are in NCCL's order, and types, operators and statuses have NCCL's values.
  *
- * - All ranks make the same calls in the same order, with the same counts, types, operators and roots. If all are
- *   in one node, ranks that disagree get symfuseInvalidUsage.
- * - Calls enqueue, and leave the current device as it is. They can be captured in a graph.
+ * - All ranks make the same calls in the same order, with the same counts, types, operators and roots. Ranks that
+ *   disagree fail.
+ * - Calls enqueue, and leave the current context as it is. They can be captured in a graph. A stream is of the
+ *   GPU's primary context, or of a green one.
  * - Give each rank a thread. A call may wait for its peers' calls if it is the first of its kind and type, is
  *   staged in hundreds of pieces, or crosses nodes.
- * - One rank's calls run one after another, whatever their streams. Ordering a graph with them is up to you.
- * - A refused call launches nothing. A kernel's failure is returned by the calls after it.
+ * - One rank's calls run in the order in which they are made or replayed, whatever their streams and graphs.
+ * - A refused call writes nothing. If all ranks' calls are refused they can go on. Otherwise the others fail.
+ * - A call that fails on the GPU sets every bit of its output, which is a NaN. Then it writes the cause to stderr
+ *   and ends the CUDA context, so the program's next synchronise fails. `recoverable` keeps the context instead.
  * - Buffers are memory of the rank's GPU, aligned for their type. With a count of 0 they may be null.
  * - No call may be made between ncclGroupStart and ncclGroupEnd.
  */
@@ -73,13 +76,16 @@ enum { symfuseSum = 0, symfuseProd = 1, symfuseMax = 2, symfuseMin = 3, symfuseA
 /* Start from SYMFUSE_CONFIG_INITIALIZER. Zero means the default. All ranks pass the same. */
 typedef struct {
   size_t size;
-  uint64_t timeoutMs;    /* For each wait in a kernel, and for symfuseCommCreate as a whole. Two minutes. */
+  uint64_t timeoutMs;    /* For each wait, and for symfuseCommCreate as a whole. The environment's
+                          * SYMFUSE_TIMEOUT, or else ten minutes. UINT64_MAX is no deadline. */
   size_t stagingBytes;   /* For buffers that are in no window. 32 MiB. */
   uint32_t blocks;       /* On each rank. Chosen by each call's size. */
   uint32_t blockThreads; /* Chosen by each call's size. */
+  uint32_t recoverable;  /* 1 if the program asks symfuseCommGetAsyncError before it uses any result. */
+  uint32_t reserved;
 } symfuseConfig_t;
 
-#define SYMFUSE_CONFIG_INITIALIZER {sizeof(symfuseConfig_t), 0, 0, 0, 0}
+#define SYMFUSE_CONFIG_INITIALIZER {sizeof(symfuseConfig_t), 0, 0, 0, 0, 0, 0}
 
 /* The library's SYMFUSE_VERSION_CODE. */
 int symfuseGetVersion(void);
@@ -92,7 +98,8 @@ const char* symfuseGetLastError(void);
 
 /* Wraps `nccl`, which comes from the libnccl.so.2 that this process has loaded, and must outlive the result.
  * Every rank calls it, from its own thread or process and with no kernel waiting for a peer. By default
- * it takes less than 64 MiB of GPU memory, besides what NCCL then allocates. `config` may be null.
+ * it takes less than 64 MiB of GPU memory, besides what NCCL then allocates: across nodes, for three communicators
+ * of symfuse's own. `config` may be null.
  * After symfuseTimeout a thread may still be in a call on `nccl`: abort a non-blocking one, and leak any other. */
 symfuseResult_t symfuseCommCreate(symfuseComm_t* comm, ncclComm_t nccl, const symfuseConfig_t* config);
 
@@ -103,25 +110,26 @@ symfuseResult_t symfuseCommCreateAll(symfuseComm_t* comms, const ncclComm_t* ncc
 
 /* Waits for the GPU and ends the rank, whatever it returns. Null does nothing. Destroy your graphs first, and all
  * ranks of this process before any of their NCCL communicators, which stay yours with their windows.
- * If kernels of NCCL's are stuck, it returns at the timeout and leaks the rank's memory. */
+ * If any kernel on the GPU is stuck, it returns soon after the timeout and leaks the rank's memory. */
 symfuseResult_t symfuseCommDestroy(symfuseComm_t comm);
 
-/* Whether a kernel has failed, as it does when a peer does not come in time. It waits for nothing, so call it
- * after synchronising, before you trust the results. A failed rank stays failed. */
+/* Whether a call has failed, as it does when a peer does not come in time. It waits for nothing, so call it
+ * after synchronising. A failed rank stays failed, and its later calls return the cause too. */
 symfuseResult_t symfuseCommGetAsyncError(symfuseComm_t comm);
 
-/* Makes the rank fail, from any thread: its kernels stop waiting within milliseconds. It waits for nothing, and
- * unlike ncclCommAbort it frees nothing, so symfuseCommDestroy follows. */
+/* Makes the rank fail, from any thread: its calls stop waiting within a second, and the CUDA context lives on.
+ * It waits for nothing, and unlike ncclCommAbort it frees nothing, so symfuseCommDestroy follows. */
 symfuseResult_t symfuseCommAbort(symfuseComm_t comm);
 
 /* Tells of a window that ncclCommWindowRegister(nccl, memory, bytes, ...) has returned. Buffers inside it then
  * move with no copy, and others are staged. Where one rank passes a part of a window, all pass the same part,
  * except for a buffer that only the root uses, and the smaller buffer of an all-gather or a reduce-scatter.
- * A gather or a scatter treats all its buffers as being in no window. All ranks add their windows in the same
- * order, and none waits. */
+ * A gather or a scatter treats all its buffers as being in no window. A window starts as far into its
+ * allocation on every rank, and all ranks have registered and deregistered their windows in the same order, or the
+ * calls on it fail. This call waits for nobody, and may be made during a capture. */
 symfuseResult_t symfuseCommAddWindow(symfuseComm_t comm, void* memory, size_t bytes, ncclWindow_t window);
 
-/* Forgets a window. Call it before ncclCommWindowDeregister. */
+/* Forgets a window. Until then, a buffer in one that has been deregistered or freed is refused. */
 symfuseResult_t symfuseCommRemoveWindow(symfuseComm_t comm, ncclWindow_t window);
 
 /* The collectives. In-place layouts are NCCL's; any other overlap is refused, and so is any in an all-to-all.

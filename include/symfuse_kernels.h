@@ -75,7 +75,9 @@ struct symfuseDevComm {
   uint32_t size;
   uint32_t barriers;
   uint32_t mailboxThreads;
-  uint32_t smallGrid;  // Behind a grid of up to this many blocks, the next kernel may start at once.
+  // Unless it is zero, the next kernel may start before an entry has ended: at once, behind a grid of up to this
+  // many blocks. The symmetric kernels of NCCL before 2.30.7 would do that without waiting for the entry.
+  uint32_t smallGrid;
   uint32_t boardSlots;
   uint64_t reserved[8];
 };

@@ -99,10 +99,11 @@ fn the_device_functions_are_exactly_the_headers() {
 fn the_documented_entries_exist() {
     let (floats, unsigned, signed) = ("f32 f64 f16 bf16 e4m3 e5m2", "u8 u16 u32 u64", "i8 i16 i32 i64");
     let (sums, all) = (format!("{floats} {unsigned}"), format!("{floats} {unsigned} {signed}"));
-    let families: [(&str, &[&str], &[&str]); 10] = [
+    let families: [(&str, &[&str], &[&str]); 11] = [
         ("symfuse", &ARCHS, &["pull push", "sum product", &sums]),
         ("symfuse", &ARCHS, &["pull push", "min max average", &all]),
         ("symfuse", &ARCHS, &["push parts", "copy_u8"]),
+        ("symfuse", &ARCHS, &["control"]),
         ("symfuse", &ARCHS, &["parts_scale", &sums]),
         ("symfuse", &ARCHS, &["parts_divide", "f32 f64 bf16 i8 u8 i32 u32 i64 u64"]),
         ("symfuse", &ARCHS[1..], &["multimem_sum", "f32 f64 f16 bf16 u32 u64"]),

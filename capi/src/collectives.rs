@@ -25,16 +25,16 @@ macro_rules! collectives {
             stream: CUstream,
         ) -> Status {
             report(stringify!($name), || {
-                let call = RawCall {
+                let call = || Ok(RawCall {
                     collective: Collective::$collective,
                     buffers: [send as u64, recv as u64],
                     count: $count,
                     element: element(data_type)?,
                     op: None$(.or(Some(operator($op)?)))?,
                     root: 0 $(| $root)?,
-                };
+                });
                 // SAFETY: the header's contract.
-                unsafe { rank(comm)?.run(call, stream) }
+                unsafe { rank(comm)?.run(call(), stream) }
             })
         }
     )*};
@@ -70,7 +70,7 @@ macro_rules! norms {
         ) -> Status {
             report(stringify!($name), || {
                 let buffers = [input as u64, residual as u64, weight as u64, output as u64];
-                let norm = RawNorm { buffers, output: $format, tokens, hidden, epsilon, element: element(data_type)? };
+                let norm = element(data_type).map(|element| RawNorm { buffers, output: $format, tokens, hidden, epsilon, element });
                 // SAFETY: the header's contract.
                 unsafe { rank(comm)?.all_reduce_rms_norm(norm, stream) }
             })

@@ -29,8 +29,10 @@ unsafe fn create(comms: *mut Comm, nccl: &[NcclComm], are_all: bool, config: *co
     nccl.iter().try_for_each(|&comm| check_pointer("nccl", comm.cast::<u64>()))?;
     // SAFETY: the same contract.
     unsafe {
-        let (options, collective_options) = Config::read(config)?.options();
-        for (index, rank) in Foreign::wrap(nccl, are_all, options, collective_options)?.into_iter().enumerate() {
+        let config = Config::read(config)?;
+        let (options, collective_options) = config.options();
+        let ranks = Foreign::wrap(nccl, are_all, config.recoverable != 0, options, collective_options)?;
+        for (index, rank) in ranks.into_iter().enumerate() {
             comms.add(index).write(Box::into_raw(Box::new(rank)));
         }
     }

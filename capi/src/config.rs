@@ -1,12 +1,13 @@
 //! `symfuseConfig_t`.
 
+use std::mem::offset_of;
 use std::time::Duration;
 
 use symfuse_host::{CollectiveOptions, Error, Options, Result};
 
 use crate::status::check_pointer;
 
-/// Zero means the default. Later versions may only add fields, and must accept this size.
+/// Zero means the default. Later versions may only add fields, and must accept each earlier size.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Config {
@@ -15,6 +16,8 @@ pub struct Config {
     pub staging_bytes: usize,
     pub blocks: u32,
     pub block_threads: u32,
+    pub recoverable: u32,
+    pub reserved: u32,
 }
 
 impl Config {
@@ -28,8 +31,12 @@ impl Config {
         check_pointer("config", config)?;
         // SAFETY: the same contract.
         match unsafe { config.cast::<usize>().read() } {
-            // SAFETY: the same contract.
-            size if size == size_of::<Self>() => Ok(unsafe { config.read() }),
+            size if [offset_of!(Self, recoverable), size_of::<Self>()].contains(&size) => {
+                let mut known = Self::default();
+                // SAFETY: the same contract, and any bits are a config.
+                unsafe { (&raw mut known).cast::<u8>().copy_from_nonoverlapping(config.cast(), size) };
+                Ok(known)
+            }
             size => Err(Error::InvalidArgument(format!(
                 "`config->size` is {size}, not {}; start from SYMFUSE_CONFIG_INITIALIZER, of a header no newer than \
                  the library",

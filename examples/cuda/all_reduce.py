@@ -37,7 +37,6 @@ def main() -> None:
     data, stream = c_void_p(tensor.data_ptr()), c_void_p(torch.cuda.current_stream().cuda_stream)
     check(symfuse.symfuseAllReduce(data, data, c_size_t(tensor.numel()), BFLOAT16, SUM, comm, stream))
     torch.cuda.synchronize()
-    check(symfuse.symfuseCommGetAsyncError(comm))
 
     assert torch.equal(tensor, sum(values(rank) for rank in range(dist.get_world_size())))
     print(f"rank {dist.get_rank()} has the right sums")

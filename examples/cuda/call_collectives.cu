@@ -32,7 +32,6 @@ int main(int argc, char** argv) {
     check(symfuseReduceScatter(all, mine, share, ncclFloat32, ncclSum, comm, rank.stream));
     check(symfuseAllGather(mine, all, share, ncclFloat32, comm, rank.stream));
     CHECK(cudaStreamSynchronize(rank.stream));
-    check(symfuseCommGetAsyncError(comm));
     data[rank.index].expect("the sum", [&](size_t index) { return sumOfInputs(rank.size, index); });
   });
   for (symfuseComm_t comm : comms) check(symfuseCommDestroy(comm));

@@ -30,19 +30,22 @@ unsafe fn meet_peers(comm: &DevComm) -> Result<LsaBarrier<Block>, Timeout> {
         await_earlier_kernels(comm);
         let mut barrier = LsaBarrier::open(Block::this(), comm, Block::this().index());
         barrier.meet()?;
-        let_next_kernel_start();
+        if comm.allows_overlap() {
+            let_next_kernel_start();
+        }
         Ok(barrier)
     }
 }
 
-/// Declares entries that have one parameter, and for the host a list of them.
+/// Declares entries that have one parameter, and for the host a list of them. `$poison` is for the outputs
+/// besides the one that the host names in the launch.
 macro_rules! entries {
-    ($list:ident: $parameter:ty; $($name:ident = $body:expr;)*) => {
+    ($list:ident: $parameter:ty, $poison:expr; $($name:ident = $body:expr;)*) => {
         symfuse_kernels::kernel! {$(
             #[max_threads(crate::THREADS)]
             unsafe fn $name(comm: symfuse_kernels::DevComm, call: $parameter) -> Result<(), symfuse_kernels::Timeout> {
                 // SAFETY: the launch keeps the crate's contract.
-                unsafe { $body(&comm, call) }
+                unsafe { $body(&comm, call).inspect_err(#[inline(always)] |_| $poison(call)) }
             }
         )*}
 

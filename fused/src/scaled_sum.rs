@@ -38,7 +38,7 @@ unsafe fn run<T: Element<Wide = f32>, U: Element<Wide = f32>>(comm: &DevComm, ca
 
 // The names have the sources' type and then the result's.
 entries! {
-    ENTRIES: ScaledSum;
+    ENTRIES: ScaledSum, |_| ();
     symfuse_scaled_sum_f32_f32 = run::<f32, f32>;
     symfuse_scaled_sum_f32_f16 = run::<f32, f16>;
     symfuse_scaled_sum_f32_bf16 = run::<f32, bf16>;

@@ -45,8 +45,8 @@ pub(crate) struct Registration {
 
 /// A buffer of the same length on every rank, which kernels of the LSA team can reach in each other.
 ///
-/// Dropping it waits for the GPU. Where ranks share a GPU that could deadlock, so there the memory
-/// is released by the next set-up call, or with the last rank.
+/// Dropping it waits for the GPU. Where a process has several ranks that could deadlock, so there
+/// the memory is released by the next set-up call, or with the last rank.
 pub struct SymBuffer<T> {
     /// A cudarc face for the memory, which must not free it. It costs each call events, so it is made when first asked for.
     pub(crate) cuda_slice: OnceLock<CudaSlice<T>>,

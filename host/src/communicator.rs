@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use crate::error::require;
+use crate::messages::Messages;
 use crate::rank::{Device, Rank};
 use crate::rendezvous::Rendezvous;
 use crate::{Options, Result, Traffic, UniqueId, Version, gpu};
@@ -90,11 +91,14 @@ impl Communicator {
             Device::Gpu(gpu) => gpu.properties()?,
             Device::Cpu(cpu) => cpu.properties(),
         };
-        let mut rank = Rank { device, properties, timeout: options.timeout, rendezvous, windows: 0.into() };
+        let mut rank = Rank { device, properties, rendezvous, windows: 0.into(), messages: Messages::default() };
         if let Device::Gpu(gpu) = &rank.device {
             let lsa_size =
                 rank.agree("join", "the size of a node", options.node_size(properties.lsa_size).map(u64::from))? as u32;
             let properties = Properties { lsa_rank: properties.rank % lsa_size, lsa_size, ..properties };
+            if lsa_size < properties.size && gpu.is_borrowed() {
+                gpu.duplicate(&rank)?;
+            }
             // Set-up calls need all ranks, so what one node lacks, none has.
             let support = gpu.open_node(&properties).map(|(api, multimem)| u64::from(api) + u64::from(api && multimem));
             let least = rank.gather("join", support)?.into_iter().min().unwrap_or(0);
@@ -149,15 +153,14 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// If this rank has failed, now or earlier. NCCL's kernels have no deadline of their own, so
-    /// after a call through NCCL the rank fails if this waits for longer than the timeout.
+    /// If this rank has failed, now or earlier.
     pub fn synchronize(&self) -> Result<()> {
         self.rank.synchronize()
     }
 
     /// Makes this rank fail, from any thread. It waits for nothing.
     ///
-    /// The rank's kernels stop waiting within milliseconds, and its calls return
+    /// The rank's kernels, and NCCL's for it, stop waiting within a second, and its calls return
     /// [`Error::Aborted`](crate::Error::Aborted), or an earlier failure. Peers find it missing.
     #[doc(alias = "ncclCommAbort")]
     pub fn abort(&self) {
@@ -171,7 +174,7 @@ impl Communicator {
     /// If a rank has failed or does not come.
     pub fn host_barrier(&self) -> Result<()> {
         self.rank.begin_set_up("host_barrier", "", Ok(0))?;
-        self.rank.all_succeed("host_barrier", Ok(()))
+        self.rank.messages.settle(|balance| self.rank.gather("host_barrier", Ok(balance)))
     }
 
     /// What this rank's finished kernels have asked of the links to other ranks. Only the CPU back

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use bytemuck::Zeroable;
 use symfuse_kernels::{DevComm, abi};
 
 use crate::error::require;
@@ -64,7 +65,6 @@ pub(crate) struct Resources {
     pub window: abi::Window,
     pub barrier_offset: u64,
     pub multicast_base: u64,
-    pub fault_sink: u64,
     pub nccl_bytes: Option<Vec<u8>>,
     pub _lease: Lease,
 }
@@ -72,7 +72,7 @@ pub(crate) struct Resources {
 /// Owns the state behind a kernel's [`DevComm`]. It is released as a [`SymBuffer`](crate::SymBuffer) is.
 pub struct DeviceCommunicator {
     handle: DevComm,
-    resources: Resources,
+    resources: Option<Resources>,
     /// The board and the desk follow them.
     pub(crate) mailboxes: Option<SymBuffer<u8>>,
     pub(crate) rank: Arc<Rank>,
@@ -135,25 +135,35 @@ impl Communicator {
         let handle = bytemuck::must_cast(abi::DevComm {
             mailbox_base,
             desk_base: if has_desk { mailbox_base + desk_offset as u64 } else { 0 },
-            signature: abi::Signature::default(),
-            reserved: [0; 2],
             resources: resources.window,
             barrier_offset: resources.barrier_offset,
             multicast_base: resources.multicast_base,
-            fault_sink: resources.fault_sink,
-            timeout_ns: rank.timeout.as_nanos().try_into().unwrap_or(u64::MAX),
-            rank: rank.properties.rank,
-            size: rank.properties.size,
             barriers,
             mailbox_threads,
             small_grid: rank.as_gpu().map_or(0, |gpu| gpu.overlap().small_grid),
             board_slots,
+            ..bare_handle(rank)
         });
-        Ok(DeviceCommunicator { handle, resources, mailboxes, rank: rank.clone() })
+        Ok(DeviceCommunicator { handle, resources: Some(resources), mailboxes, rank: rank.clone() })
+    }
+}
+
+fn bare_handle(rank: &Rank) -> abi::DevComm {
+    abi::DevComm {
+        fault_sink: rank.state_address(),
+        timeout_ns: rank.health().timeout.as_nanos().try_into().unwrap_or(u64::MAX),
+        rank: rank.properties.rank,
+        size: rank.properties.size,
+        ..Zeroable::zeroed()
     }
 }
 
 impl DeviceCommunicator {
+    /// One with no barrier and no peer, which needs no device API.
+    pub(crate) fn bare(rank: &Arc<Rank>) -> Self {
+        Self { handle: bytemuck::must_cast(bare_handle(rank)), resources: None, mailboxes: None, rank: rank.clone() }
+    }
+
     /// What kernels receive.
     pub fn handle(&self) -> DevComm {
         self.handle
@@ -162,7 +172,7 @@ impl DeviceCommunicator {
     /// The `ncclDevComm` for kernels written in C++, followed by zeros. It shares its barriers with
     /// [`handle`](Self::handle), and its world is this rank's node. The CPU back end has none.
     pub fn nccl_bytes(&self) -> Option<&[u8]> {
-        self.resources.nccl_bytes.as_deref()
+        self.resources.as_ref()?.nccl_bytes.as_deref()
     }
 }
 

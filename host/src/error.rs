@@ -89,10 +89,20 @@ pub enum Error {
     #[non_exhaustive]
     RanksLate { call: &'static str, waited: Duration },
 
+    /// Teardown waited in vain for a GPU's kernels, and has leaked what they may use.
+    #[error("kernels still run on GPU {device} after {waited:.1?}, so the rank's memory is leaked; end them first")]
+    #[non_exhaustive]
+    GpuBusy { device: usize, waited: Duration },
+
     /// A set-up call failed on another rank, whose own error has the cause.
     #[error("`{call}` failed on rank {rank}; see that rank's error")]
     #[non_exhaustive]
     RankFailed { rank: u32, call: &'static str },
+
+    /// Another rank failed during a call through NCCL, which does not tell which. The communicator stays failed.
+    #[error("what rank {rank} received through NCCL shows that another rank has failed; see the other ranks' errors")]
+    #[non_exhaustive]
+    SomeRankFailed { rank: u32 },
 
     /// Ranks made different calls, or passed different values. If a collective found it, the
     /// communicator stays failed.
@@ -139,8 +149,10 @@ impl Error {
     /// Whether another rank's error may have the real cause.
     pub(crate) fn blames_a_peer(&self) -> bool {
         match self {
-            Self::Kernel { fault, .. } => matches!(fault.kind(), FaultKind::Timeout | FaultKind::MultimemTimeout),
-            _ => matches!(self, Self::RankFailed { .. } | Self::RankMissing { .. }),
+            Self::Kernel { fault, .. } => {
+                matches!(fault.kind(), FaultKind::Timeout | FaultKind::MultimemTimeout | FaultKind::PeerFailed)
+            }
+            _ => matches!(self, Self::RankFailed { .. } | Self::RankMissing { .. } | Self::SomeRankFailed { .. }),
         }
     }
 }

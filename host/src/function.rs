@@ -83,8 +83,7 @@ impl<A: Args> Function<A> {
         ptx: Ptx,
         larger_bound: Option<u32>,
     ) -> Result<Self> {
-        let entry =
-            rank.as_gpu().map(|gpu| gpu.load_between_collectives(ptx, kernel.name(), larger_bound, rank.timeout));
+        let entry = rank.as_gpu().map(|gpu| gpu.load_between_collectives(ptx, kernel.name(), larger_bound));
         Ok(Self::new(rank, kernel, entry.transpose()?, larger_bound))
     }
 
@@ -105,6 +104,7 @@ impl<A: Args> Function<A> {
     ///
     /// The kernel's own contract holds, and what `args` point to belongs to this rank.
     pub unsafe fn launch(&self, dev_comm: &DeviceCommunicator, grid: Grid, args: A) -> Result<()> {
+        self.check_partition(None, dev_comm, grid)?;
         // SAFETY: the same contract.
         unsafe { self.launch_signed(None, dev_comm, Signature::default(), grid, args) }
     }
@@ -127,6 +127,7 @@ impl<A: Args> Function<A> {
         args: A,
     ) -> Result<()> {
         self.rank.gpu("a CUDA stream")?.check_stream(stream)?;
+        self.check_partition(Some(Stream::Cudarc(stream)), dev_comm, grid)?;
         // SAFETY: the same contract.
         unsafe { self.launch_signed(Some(Stream::Cudarc(stream)), dev_comm, Signature::default(), grid, args) }
     }
@@ -135,7 +136,8 @@ impl<A: Args> Function<A> {
     ///
     /// # Safety
     ///
-    /// As for [`launch_on`](Self::launch_on). With a signature, `dev_comm` has a desk.
+    /// As for [`launch_on`](Self::launch_on). With a signature, its output is live, and `dev_comm` has a desk
+    /// if the kernel waits for peers.
     pub(crate) unsafe fn launch_signed(
         &self,
         stream: Option<Stream<'_>>,
@@ -145,6 +147,21 @@ impl<A: Args> Function<A> {
         args: A,
     ) -> Result<()> {
         self.check(dev_comm, grid)?;
+        // SAFETY: the same contract, and the rest is checked.
+        unsafe { self.launch_unchecked(stream, dev_comm, signature, grid, args) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`launch_signed`](Self::launch_signed). `dev_comm` is this rank's, and the grid fits it and the kernel.
+    pub(crate) unsafe fn launch_unchecked(
+        &self,
+        stream: Option<Stream<'_>>,
+        dev_comm: &DeviceCommunicator,
+        signature: Signature,
+        grid: Grid,
+        args: A,
+    ) -> Result<()> {
         let comm: DevComm = must_cast(abi::DevComm { signature, ..must_cast(dev_comm.handle()) });
         // SAFETY: the same contract.
         unsafe {
@@ -158,7 +175,7 @@ impl<A: Args> Function<A> {
                 }
                 (Device::Cpu(cpu), _) => {
                     let entry = self.kernel.cpu_entry();
-                    cpu.launch(grid, Arc::new(move || entry(comm, args)))
+                    cpu.launch(grid, Box::new(move || entry(comm, args)))
                 }
             }
         }
@@ -199,6 +216,29 @@ impl<A: Args> Function<A> {
             return Err(Error::NotResident { blocks, threads, ranks: entry.ranks_on_device, limit });
         }
         self.rank.check_health()
+    }
+
+    /// A green context's stream has only some of the multiprocessors. That is enough for blocks that
+    /// wait only for their peers' blocks of the same index, which need not make this check.
+    pub(crate) fn check_partition(
+        &self,
+        stream: Option<Stream<'_>>,
+        dev_comm: &DeviceCommunicator,
+        grid: Grid,
+    ) -> Result<()> {
+        let (Some(gpu), Some(entry)) = (self.rank.as_gpu(), &self.entry) else { return Ok(()) };
+        let Some(multiprocessors) = gpu.partition(stream.unwrap_or(Stream::Cudarc(&gpu.stream())))? else {
+            return Ok(());
+        };
+        self.check(dev_comm, grid)?;
+        let ((blocks, threads), waits) = (grid.totals()?, grid.barriers.unwrap_or(dev_comm.handle().barriers()) > 0);
+        let limit = entry.blocks_per_multiprocessor(threads, grid.shared_bytes)? * multiprocessors;
+        require!(
+            !waits || blocks <= limit,
+            "{blocks} blocks of {threads} threads cannot be resident together on the {multiprocessors} multiprocessors \
+             of the stream's green context, which hold {limit}; launch at most that many, or give it more"
+        );
+        Ok(())
     }
 
     unsafe fn enqueue(&self, stream: Stream<'_>, comm: &DevComm, grid: Grid, has_room: bool, args: A) -> Result<()> {

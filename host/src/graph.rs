@@ -8,7 +8,7 @@ use crate::{Communicator, Result, cpu, gpu};
 
 enum Recording {
     Gpu(gpu::Graph),
-    Cpu(Vec<cpu::Job>),
+    Cpu(cpu::Recording),
 }
 
 /// Recorded launches: a CUDA graph, or a list on the CPU back end.
@@ -27,7 +27,7 @@ impl Communicator {
     pub fn capture(&self, record: impl FnOnce() -> Result<()>) -> Result<Graph> {
         self.rank.begin_set_up("capture", "", Ok(0))?;
         let recording = match &self.rank.device {
-            Device::Gpu(gpu) => gpu::Graph::capture(&gpu.stream(), record).map(Recording::Gpu),
+            Device::Gpu(gpu) => gpu.capture(record).map(Recording::Gpu),
             Device::Cpu(cpu) => cpu.capture(record).map(Recording::Cpu),
         };
         Ok(Graph { recording: self.rank.all_succeed("capture", recording)?, rank: self.rank.clone() })
@@ -49,7 +49,7 @@ impl Graph {
         self.rank.check_health()?;
         match &self.recording {
             Recording::Gpu(graph) => self.rank.gpu("a CUDA graph")?.launch_graph(graph),
-            Recording::Cpu(jobs) => jobs.iter().try_for_each(|replay| replay()),
+            Recording::Cpu(recording) => recording.replay(),
         }
     }
 }

@@ -39,6 +39,7 @@ mod graph;
 mod grid;
 mod health;
 mod launcher;
+mod messages;
 mod nccl;
 mod options;
 mod ptx;
@@ -48,6 +49,8 @@ mod signature;
 mod sync;
 mod version;
 mod view;
+mod wait;
+mod watchdog;
 mod world;
 
 pub use buffer::{Plain, SymBuffer};

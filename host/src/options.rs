@@ -1,16 +1,21 @@
 //! The settings of a communicator.
 
+use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::Result;
 use crate::error::require;
+use crate::{Error, Result};
+
+/// PyTorch's, which leaves a rank time to compile or to load a model.
+pub(crate) const GPU_TIMEOUT: Duration = Duration::from_secs(600);
+pub(crate) const CPU_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The settings of a communicator.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
-    pub(crate) timeout: Duration,
+    timeout: Option<Duration>,
     pub(crate) nccl_library: Option<PathBuf>,
     ranks_per_node: Option<u32>,
 }
@@ -18,12 +23,15 @@ pub struct Options {
 impl Options {
     /// The defaults.
     pub fn new() -> Self {
-        Self { timeout: Duration::from_secs(120), nccl_library: None, ranks_per_node: None }
+        Self { timeout: None, nccl_library: None, ranks_per_node: None }
     }
 
-    /// How long a kernel or a set-up call waits for another rank. Two minutes by default.
+    /// How long a kernel or a set-up call waits for another rank. [`Duration::MAX`] is no deadline.
+    ///
+    /// By default it is what `SYMFUSE_TIMEOUT` says, such as `900`, `15min` or `none`. Without that it
+    /// is ten minutes on GPUs, and two on the CPU back end.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+        Self { timeout: Some(timeout), ..self }
     }
 
     /// The NCCL library to load. By default it is the file that `SYMFUSE_NCCL` names, or else
@@ -36,6 +44,11 @@ impl Options {
     /// code for several nodes on one, or on the CPU back end. By default nodes are NCCL's LSA teams.
     pub fn ranks_per_node(self, ranks: u32) -> Self {
         Self { ranks_per_node: Some(ranks), ..self }
+    }
+
+    pub(crate) fn timeout_or(&self, default: Duration) -> Result<Duration> {
+        let from_environment = || parse_timeout(&env::var_os("SYMFUSE_TIMEOUT").unwrap_or_default().to_string_lossy());
+        self.timeout.map_or_else(|| Ok(from_environment()?.unwrap_or(default)), Ok)
     }
 
     /// The size of a node, where runs of `reach` ranks can reach each other's memory.
@@ -52,5 +65,44 @@ impl Options {
 impl Default for Options {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+/// `None` if it is blank.
+fn parse_timeout(text: &str) -> Result<Option<Duration>> {
+    let timeout = match text.trim().to_lowercase().as_str() {
+        "" => return Ok(None),
+        "none" | "inf" => Some(Duration::MAX),
+        text => match text.parse() {
+            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+            Err(_) => humantime::parse_duration(text).ok(),
+        },
+    };
+    let timeout = timeout.ok_or_else(|| {
+        Error::InvalidArgument(format!(
+            "SYMFUSE_TIMEOUT is `{text}`; give seconds, a time such as `15min`, or `none` for no deadline"
+        ))
+    })?;
+    Ok(Some(if timeout.is_zero() { Duration::MAX } else { timeout }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timeout_is_read_as_people_type_it() {
+        for (text, millis) in
+            [("900", 900_000), (" 0.5\r", 500), ("15min", 900_000), ("15M", 900_000), ("1h 2s", 3_602_000)]
+        {
+            assert_eq!(parse_timeout(text).unwrap(), Some(Duration::from_millis(millis)), "{text}");
+        }
+        for text in ["0", "0s", "None", "inf"] {
+            assert_eq!(parse_timeout(text).unwrap(), Some(Duration::MAX), "{text}");
+        }
+        assert_eq!(parse_timeout("").unwrap(), None);
+        for text in ["-1", "1,5", "soon", "nan"] {
+            assert!(parse_timeout(text).unwrap_err().to_string().contains(&format!("SYMFUSE_TIMEOUT is `{text}`")));
+        }
     }
 }

@@ -1,13 +1,12 @@
 //! The state of one rank that all its owners share, and how ranks agree during set-up.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::time::Duration;
 
 use symfuse_kernels::abi::Window;
 
 use crate::health::Health;
+use crate::messages::Messages;
 use crate::rendezvous::{Rendezvous, Words};
 use crate::{Error, Properties, Result, cpu, gpu};
 
@@ -20,11 +19,11 @@ pub(crate) enum Device {
 pub(crate) struct Rank {
     pub device: Device,
     pub properties: Properties,
-    pub timeout: Duration,
     /// `None` if the ranks are separate processes, which meet through NCCL.
     pub rendezvous: Option<Arc<Rendezvous>>,
     /// How many windows it has had. All ranks count alike.
     pub windows: AtomicU32,
+    pub messages: Messages,
 }
 
 impl Rank {
@@ -39,7 +38,7 @@ impl Rank {
         self.as_gpu().ok_or_else(|| Error::Unsupported(format!("{feature} needs a GPU, and this is the CPU back end")))
     }
 
-    fn health(&self) -> Health<'_> {
+    pub fn health(&self) -> &Health {
         match &self.device {
             Device::Gpu(gpu) => gpu.health(),
             Device::Cpu(cpu) => cpu.health(),
@@ -48,14 +47,27 @@ impl Rank {
 
     /// Fails if the rank has. It makes no driver call.
     pub fn check_health(&self) -> Result<()> {
+        self.health().check()
+    }
+
+    /// Whether its stream has nothing left to run.
+    pub fn is_idle(&self) -> bool {
         match &self.device {
-            Device::Gpu(gpu) => gpu.check_health(),
-            Device::Cpu(cpu) => cpu.check_health(),
+            Device::Gpu(gpu) => gpu.is_idle(),
+            Device::Cpu(cpu) => cpu.is_idle(),
+        }
+    }
+
+    /// The address of its [`RankState`](symfuse_kernels::abi::RankState), which starts with its fault sink.
+    pub fn state_address(&self) -> u64 {
+        match &self.device {
+            Device::Gpu(gpu) => gpu.state_address(),
+            Device::Cpu(cpu) => cpu.state_address(),
         }
     }
 
     pub fn abort(&self) {
-        self.health().abort();
+        self.health().fail(Error::Aborted { rank: self.properties.rank });
         self.rendezvous.iter().for_each(|rendezvous| rendezvous.set_absent(self.properties.rank, true));
     }
 
@@ -129,7 +141,7 @@ impl Rank {
 
     /// Every rank's `value`. A rank that has failed still takes part, so that nobody waits for it.
     pub fn gather(&self, call: &'static str, value: Result<u64>) -> Result<Vec<u64>> {
-        let call_id = BuildHasherDefault::<DefaultHasher>::default().hash_one(call);
+        let call_id = u64::from(crc32fast::hash(call.as_bytes()));
         let words = [call_id, u64::from(value.is_err()), *value.as_ref().unwrap_or(&0)];
         let all = self.exchange(words, call);
         value?;
@@ -150,7 +162,7 @@ impl Rank {
 
     fn exchange(&self, words: Words, call: &'static str) -> Result<Vec<Words>> {
         match &self.rendezvous {
-            Some(rendezvous) => rendezvous.exchange(self.properties.rank, words, call, self.timeout, self.health()),
+            Some(rendezvous) => rendezvous.exchange(self.health(), words, call),
             None => self.gpu(call)?.exchange(words, self.properties.size, call),
         }
     }

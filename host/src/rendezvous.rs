@@ -1,10 +1,10 @@
 //! Where the ranks of one process meet during set-up calls.
 
 use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::{Duration, Instant};
 
 use crate::health::Health;
 use crate::sync::lock;
+use crate::wait::{BETWEEN_LOOKS, Wait};
 use crate::{Error, Result};
 
 /// What each rank brings to a meeting.
@@ -30,16 +30,9 @@ impl Rendezvous {
     }
 
     /// Waits for all ranks, and returns what each brought.
-    pub fn exchange(
-        &self,
-        rank: u32,
-        words: Words,
-        call: &'static str,
-        timeout: Duration,
-        health: Health<'_>,
-    ) -> Result<Vec<Words>> {
-        let mut state = lock(&self.state);
-        let (meeting, start) = (state.meetings, Instant::now());
+    pub fn exchange(&self, health: &Health, words: Words, call: &'static str) -> Result<Vec<Words>> {
+        let (rank, mut state) = (health.rank, lock(&self.state));
+        let (meeting, mut wait) = (state.meetings, Wait::new(health.timeout));
         state.arrived[rank as usize] = Some(words);
         while state.meetings == meeting {
             let missing = || (0..state.arrived.len()).filter(|&other| state.arrived[other].is_none());
@@ -49,13 +42,17 @@ impl Rendezvous {
                 self.changed.notify_all();
                 break;
             };
-            let waited = start.elapsed();
+            let is_over = wait.is_over(format_args!("rank {rank}"), format_args!("rank {culprit} to join `{call}`"));
             let aborted = health.check().err().filter(|cause| matches!(cause, Error::Aborted { .. }));
-            if state.absent[culprit] || waited >= timeout || aborted.is_some() {
+            if state.absent[culprit] || is_over || aborted.is_some() {
                 state.arrived[rank as usize] = None;
-                return Err(aborted.unwrap_or(Error::RankMissing { rank: culprit as u32, call, waited }));
+                return Err(aborted.unwrap_or(Error::RankMissing {
+                    rank: culprit as u32,
+                    call,
+                    waited: wait.waited(),
+                }));
             }
-            state = self.changed.wait_timeout(state, timeout - waited).unwrap_or_else(PoisonError::into_inner).0;
+            state = self.changed.wait_timeout(state, BETWEEN_LOOKS).unwrap_or_else(PoisonError::into_inner).0;
         }
         // The next meeting cannot end without this rank, so this is still the one that it joined.
         Ok(state.last_meeting.clone())

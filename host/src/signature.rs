@@ -1,10 +1,9 @@
 //! What all ranks must agree on in a call, as kernels carry it and as an error tells it.
 
 use std::fmt::{self, Write};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use bytemuck::{Pod, Zeroable, must_cast};
-use symfuse_kernels::abi::{SIGNATURE_WORDS, Signature};
+use symfuse_kernels::abi::{Output, SIGNATURE_WORDS, Signature};
 
 use crate::Error;
 use crate::element::{ELEMENTS, ElementType};
@@ -42,7 +41,7 @@ pub(crate) struct Description {
     pub element: u8,
     pub operator: u8,
     pub algorithm: u8,
-    /// A root is of this node, so it is small.
+    /// Only its low bits count.
     pub root: u16,
     /// The length of an RMSNorm's rows, or the [index](index_of) of the type that a scaled sum is cast to.
     pub fused: u16,
@@ -70,6 +69,18 @@ impl Spot {
         let place = (u64::from(number) << Self::OFFSET_BITS) | (offset % (1 << Self::OFFSET_BITS));
         Self(place << Self::FLAG_BITS | Self::IN_WINDOW | if drifts { Self::DRIFTS } else { 0 })
     }
+
+    fn without_number(self) -> Self {
+        Self(self.0 % (1 << (Self::OFFSET_BITS + Self::FLAG_BITS)))
+    }
+}
+
+/// A [`Spot`], and what tells its window from every other on all ranks alike. A C program numbers its
+/// windows by itself, so the number is only for the message.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Location {
+    pub spot: Spot,
+    pub window_identity: u64,
 }
 
 impl fmt::Display for Spot {
@@ -93,11 +104,15 @@ impl Description {
         Self { operation, element, operator: NONE, algorithm: NONE, root: u16::MAX, bytes, ..Self::zeroed() }
     }
 
-    pub fn sign(self) -> Signature {
+    /// The hash is a standard one, as ranks may be different builds.
+    pub fn sign(self, buffers: [Location; 2], output: Output) -> Signature {
         // An empty call touches no buffer.
-        let words = must_cast(if self.bytes == 0 { Self { buffers: Default::default(), ..self } } else { self });
-        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(words) as u32;
-        Signature { words, hash: hash.max(1), reserved: 0 }
+        let buffers = if self.bytes == 0 { Default::default() } else { buffers };
+        let with = |spots| must_cast::<_, [u64; SIGNATURE_WORDS]>(Self { buffers: spots, ..self });
+        let [call, bytes, from, to] = with(buffers.map(|buffer| buffer.spot.without_number()));
+        let compared = [call, bytes, from, to, buffers[0].window_identity, buffers[1].window_identity];
+        let hash = crc32fast::hash(bytemuck::bytes_of(&compared)).max(1);
+        Signature { words: with(buffers.map(|buffer| buffer.spot)), hash, output }
     }
 
     fn first_difference(&self, other: &Self) -> &'static str {
@@ -144,9 +159,28 @@ impl fmt::Display for Description {
 /// Each of `words` has the first rank's beside the second's.
 pub(crate) fn explain_mismatch([own, peer]: [u32; 2], words: [[u64; 2]; SIGNATURE_WORDS]) -> Error {
     let [ours, theirs]: [Description; 2] = [0, 1].map(|side| must_cast(words.map(|pair| pair[side])));
+    let (difference, places) =
+        (ours.first_difference(&theirs), |call: Description| call.buffers.map(Spot::without_number));
+    let mend = if difference == "buffer" && places(ours) == places(theirs) {
+        "all ranks must pass the same window, which starts as far into its allocation on each, and must register and \
+         deregister their windows in the same order"
+    } else {
+        "all ranks must make the same calls in the same order, on the same parts of the same windows"
+    };
     Error::RanksDisagree(format!(
-        "the ranks disagree on the {}: rank {own} called {ours} and rank {peer} called {theirs}; all ranks must make \
-         the same calls in the same order, on the same parts of the same windows",
-        ours.first_difference(&theirs),
+        "the ranks disagree on the {difference}: rank {own} called {ours} and rank {peer} called {theirs}; {mend}"
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The value is zlib's CRC-32 of the six words.
+    #[test]
+    fn the_hash_is_the_same_in_every_build() {
+        let buffer = Location { spot: Spot::in_window(3, 16, false), window_identity: 9 };
+        let signature = Description::of(0, ElementType::of::<f32>(), 1024).sign([buffer; 2], Output::default());
+        assert_eq!(signature.hash, 0x6be5_3aa9);
+    }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut};
+use cudarc::driver::{CudaSlice, DevicePtrMut};
 use symfuse_kernels::{SymPtr, Window};
 
 use crate::buffer::Registration;
@@ -53,11 +53,9 @@ impl<'a, T: Plain> SymView<'a, T> {
     /// If a kernel of this rank has failed, or has left bits that are no `T`.
     pub fn read(&self) -> Result<Vec<T>> {
         let (own_stream, len) = (self.rank.as_gpu().map(|gpu| gpu.stream()), self.len);
-        let _in_use = self
-            .cuda_slice
-            .and_then(OnceLock::get)
-            .zip(own_stream.as_deref())
-            .map(|(slice, stream)| slice.device_ptr(stream));
+        // It waits for the last write. The read ends before the borrow does, so nothing need wait for it.
+        let slice = self.cuda_slice.and_then(OnceLock::get).zip(own_stream.as_deref());
+        slice.into_iter().for_each(|(slice, stream)| std::mem::forget(slice.as_view().view_ptr(stream)));
         self.rank.synchronize()?;
         let mut data = Vec::<T>::new();
         data.try_reserve_exact(len)
@@ -95,8 +93,8 @@ impl<'a, T: Plain> SymView<'a, T> {
         self.registration.address + self.byte_offset()
     }
 
-    pub(crate) fn window_number(&self) -> u32 {
-        self.registration.number
+    pub(crate) fn registration(&self) -> &'a Registration {
+        self.registration
     }
 
     pub(crate) fn rank(&self) -> &'a Arc<Rank> {

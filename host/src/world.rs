@@ -1,8 +1,12 @@
 //! The ranks of a communicator that one process drives.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::Duration;
 
 use crate::error::require;
+use crate::options::CPU_TIMEOUT;
 use crate::rank::Device;
 use crate::rendezvous::Rendezvous;
 use crate::sync::on_threads;
@@ -39,7 +43,7 @@ impl World {
     pub fn cpu(ranks: usize, options: &Options) -> Result<Self> {
         check_size(ranks)?;
         Self::of(
-            cpu::Device::open_all(ranks as u32, options.node_size(ranks as u32)?)?
+            cpu::Device::open_all(ranks as u32, options.node_size(ranks as u32)?, options.timeout_or(CPU_TIMEOUT)?)?
                 .into_iter()
                 .map(Device::Cpu)
                 .collect(),
@@ -73,6 +77,7 @@ impl World {
     /// # Errors
     ///
     /// A rank's error; one that names its own cause is preferred to one that names another rank.
+    /// Once a rank's `work` has failed or panicked, the ranks whose kernels wait for it fail too.
     pub fn each<R: Send>(&self, work: impl Fn(&Communicator) -> Result<R> + Sync) -> Result<Vec<R>> {
         self.each_with(&self.ranks, |comm, _| work(comm))
     }
@@ -89,9 +94,10 @@ impl World {
     ) -> Result<Vec<R>> {
         let (items, ranks) = (items.into_iter().collect::<Vec<_>>(), self.ranks.len());
         require!(items.len() == ranks, "`each_with` got {} items for {ranks} ranks; pass one per rank", items.len());
+        let at_work = AtomicUsize::new(ranks);
         let results = on_threads(self.ranks.iter().zip(items), |(comm, item)| {
-            let _absent_afterwards = Presence(comm);
-            work(comm, item)
+            let mut presence = Presence { comm, at_work: &at_work, has_failed: true };
+            work(comm, item).inspect(|_| presence.has_failed = false)
         });
         self.ranks.iter().for_each(|comm| comm.set_absent(false));
         results
@@ -105,11 +111,23 @@ impl From<Communicator> for World {
 }
 
 /// Tells a rank's peers that its work has ended, however it ends.
-struct Presence<'a>(&'a Communicator);
+struct Presence<'a> {
+    comm: &'a Communicator,
+    at_work: &'a AtomicUsize,
+    has_failed: bool,
+}
 
 impl Drop for Presence<'_> {
     fn drop(&mut self) {
-        self.0.set_absent(true);
+        self.comm.set_absent(true);
+        self.at_work.fetch_sub(1, Ordering::Relaxed);
+        let rank = &self.comm.rank;
+        while self.has_failed && self.at_work.load(Ordering::Relaxed) > 0 {
+            // What it has enqueued may still be what they wait for.
+            rank.health().has_left.store(rank.is_idle(), Ordering::Relaxed);
+            thread::sleep(Duration::from_millis(1));
+        }
+        rank.health().has_left.store(false, Ordering::Relaxed);
     }
 }
 

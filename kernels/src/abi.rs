@@ -84,20 +84,30 @@ pub struct DevComm {
     /// Where LSA rank 0's desk is mapped. Only a signed launch needs one.
     pub desk_base: u64,
     pub signature: Signature,
-    /// Zero. Programs that load the PTX have this struct's size built in.
-    pub reserved: [u64; 2],
 }
+
+const _: () = assert!(size_of::<DevComm>() == 160, "programs that load the PTX have this size built in");
 
 pub const SIGNATURE_WORDS: usize = 4;
 
-/// What a call is, in the host's own encoding. All ranks must have the same.
+/// What a call is, in the host's own encoding, and where its result goes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Signature {
     pub words: [u64; SIGNATURE_WORDS],
-    /// Zero if the launch is not signed.
+    /// All ranks must have the same. Zero if the launch is not signed.
     pub hash: u32,
-    pub reserved: u32,
+    pub output: Output,
+}
+
+/// What a launch that fails [poisons](crate::poison).
+#[repr(C, packed(4))]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Output {
+    /// If not zero, there is a part of `bytes` for each rank of the world, and this rank's is its input.
+    pub keeps_own_part: u32,
+    pub address: u64,
+    pub bytes: u64,
 }
 
 impl DevComm {
@@ -119,7 +129,8 @@ impl DevComm {
         self.resources.base_of(self.resources.lsa_rank) + self.barrier_word(u32::from(!multimem), index)
     }
 
-    /// The address of a mailbox on LSA rank 0. Its first word is its saved round.
+    /// The address of a mailbox on LSA rank 0. Its first word is its saved round. The second is how
+    /// many of the rank's calls were refused, so that one load gets both.
     #[inline(always)]
     pub fn mailbox(&self, index: u32, lsa_size: u32) -> u64 {
         self.mailbox_base + u64::from(index) * u64::from(mailbox_bytes(self.mailbox_threads, lsa_size))
@@ -142,9 +153,9 @@ pub const fn board_bytes(slots: u32) -> u32 {
 pub const DESK_HEAD_BYTES: u32 = 128;
 pub const GREETING_BYTES: u32 = 8;
 
-/// The memory that a desk takes: its head, and a greeting from each rank for each barrier.
+/// The memory that a desk takes: its head, a farewell from each rank, and a greeting from each for each barrier.
 pub const fn desk_bytes(barriers: u32, lsa_size: u32) -> u64 {
-    DESK_HEAD_BYTES as u64 + barriers as u64 * (lsa_size * GREETING_BYTES) as u64
+    DESK_HEAD_BYTES as u64 + (1 + barriers as u64) * (lsa_size * GREETING_BYTES) as u64
 }
 
 /// A row has one packet for each thread of a warp.
@@ -178,9 +189,53 @@ pub const fn barrier_words(barriers: u32, lsa_size: u32) -> u64 {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct FaultSink {
     pub failed: u32,
-    pub reserved: u32,
+    /// [`WATCHED`] and [`FATAL`]. A program that loads the PTX by itself leaves it zero.
+    pub flags: u32,
     /// The address of the [`FaultRecord`].
     pub record: u64,
+}
+
+/// The sink starts a [`RankState`] and the record a [`Status`], which a thread of the host watches.
+pub const WATCHED: u32 = 1;
+/// A kernel that fails for another cause than an abort ends the CUDA context.
+pub const FATAL: u32 = 2;
+
+/// A rank's own state in device memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct RankState {
+    pub sink: FaultSink,
+    /// How many calls that use NCCL have begun.
+    pub nccl_calls: u32,
+    /// How many collectives among them have begun, and how many were refused.
+    pub collectives: u32,
+    pub refusals: u32,
+    /// Nothing reads it.
+    pub spare: u32,
+    /// What the ranks reduce with `Max` after such a collective, to find out whether all have done their part.
+    pub verdict: u64,
+    /// And before it, to find out whether they agree on it.
+    pub ballot: [[u64; 2]; BALLOT_PAIRS],
+}
+
+/// The collective's number, the refusals, the hash, and the signature's half words.
+pub const BALLOT_PAIRS: usize = 3 + 2 * SIGNATURE_WORDS;
+
+/// A long wait tells its time in units of this many bits of nanoseconds: about a millisecond.
+pub const WAIT_UNIT_BITS: u32 = 20;
+
+/// What a rank's kernels and the host tell each other, in host memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Status {
+    pub record: FaultRecord,
+    /// A long wait keeps rewriting this: its time in the high half, and in the low half the rank that
+    /// it is for, or `u32::MAX` if that is unknown.
+    pub waiting: u64,
+    /// The number of the call through NCCL that is running, or zero.
+    pub nccl_call: u32,
+    /// Set by the host once it has told the cause of a fatal fault.
+    pub is_reported: u32,
 }
 
 /// The first fault. It is in host memory, where the host can look without a CUDA call.
@@ -191,13 +246,19 @@ pub struct FaultRecord {
     pub kind: u32,
     pub block: u32,
     pub details: [u64; 2],
-    /// After a [`MISMATCH`], each word of this rank's signature beside that of rank `details[0]`.
+    /// After a [`MISMATCH`], each word of the signature of rank `details[0]` beside that of rank `details[1]`.
     pub signatures: [[u64; 2]; SIGNATURE_WORDS],
 }
 
-/// The kinds of record that are no [`FaultKind`](crate::FaultKind). The host writes the second.
+// The kinds of record that are no `FaultKind`.
 pub const MISMATCH: u32 = 0x100;
+/// The host writes these two, and keeps the cause itself.
 pub const ABORTED: u32 = 0x101;
+pub const FAILED_ON_HOST: u32 = 0x102;
+/// A call of rank `details[0]` was refused, and that of rank `details[1]` was not.
+pub const REFUSED: u32 = 0x103;
+/// What came through NCCL shows that some other rank has failed.
+pub const SPOILT: u32 = 0x104;
 
 impl FaultRecord {
     /// The fault, if there has been one.
@@ -218,12 +279,24 @@ pub const fn emulated_multicast_base(flat_base: u64, stride_4g: u8, lsa_size: u8
 /// What a kernel's body may return. Any other error would reach nobody.
 #[diagnostic::on_unimplemented(message = "a kernel returns nothing or `Result<(), Timeout>`, not `{Self}`")]
 pub trait KernelResult: Sized {
+    /// # Safety
+    ///
+    /// `comm` is the one that this kernel was launched with.
     #[inline(always)]
-    fn end(self) {}
+    unsafe fn end(self, _comm: &crate::DevComm) {}
 }
 
 impl KernelResult for () {}
-impl KernelResult for Result<(), crate::Timeout> {}
+
+impl KernelResult for Result<(), crate::Timeout> {
+    #[inline(always)]
+    unsafe fn end(self, comm: &crate::DevComm) {
+        if self.is_err() {
+            // SAFETY: the same contract.
+            unsafe { crate::failure::conclude(&comm.0) }
+        }
+    }
+}
 
 /// Leaves a comment in the PTX, which the builder turns into the entry's `.maxntid`: rustc has no
 /// way to state launch bounds.

@@ -85,6 +85,7 @@ pub unsafe fn pull<T: Element>(
         await_earlier_kernels(comm);
         let barrier = LsaBarrier::open(block, comm, Block::this().index());
         between_barriers(
+            comm,
             barrier,
             #[inline(always)]
             || reduce_copy(block, Turn::among_ranks(comm), send.over(comm), recv.over(comm), op, count),
@@ -118,6 +119,7 @@ pub unsafe fn multimem<T: crate::MultimemSum>(
         await_earlier_kernels(comm);
         let barrier = LsaBarrier::open_multimem(block, comm, Block::this().index());
         between_barriers(
+            comm,
             barrier,
             #[inline(always)]
             || reduce_copy(block, Turn::among_ranks(comm), send, recv, crate::Sum, count),
@@ -127,10 +129,16 @@ pub unsafe fn multimem<T: crate::MultimemSum>(
 
 /// Runs `work` while no rank's other kernels do.
 #[inline(always)]
-pub(crate) fn between_barriers(mut barrier: LsaBarrier<impl Coop>, work: impl FnOnce()) -> Result<(), Timeout> {
+pub(crate) fn between_barriers(
+    comm: &DevComm,
+    mut barrier: LsaBarrier<impl Coop>,
+    work: impl FnOnce(),
+) -> Result<(), Timeout> {
     barrier.meet()?;
     // The peers' blocks have their places on the GPU now, however large the grid.
-    thread::let_next_kernel_start();
+    if comm.allows_overlap() {
+        thread::let_next_kernel_start();
+    }
     work();
     barrier.sync()
 }

@@ -6,12 +6,14 @@ use bytemuck::must_cast;
 
 use crate::arch::{math, unrolled};
 use crate::element::Registers;
+use crate::lanes::{Arithmetic, zip};
 use crate::op::Fold;
 use crate::pack::Pack;
 use crate::{F8E4M3, F8E5M2, Op, Sum, SumInF32, bf16, f16};
 
 /// Adds, and divides by the given number. Floats are added in `f32` or wider, and rounded to the
-/// element after the division. Integer sums wrap, and the division truncates towards zero.
+/// element after the division, and a sum that is too large for its type still gives its quotient.
+/// Integer sums wrap, and the division truncates towards zero.
 #[derive(Clone, Copy, Debug)]
 pub struct SumOver(pub NonZeroU32);
 
@@ -43,11 +45,73 @@ macro_rules! averages {
 }
 
 averages! {
-    f32, f64, f16, bf16: Sum, |total, divisor| Fold::<T>::finish(&Sum, total.over(divisor));
+    f16: Sum, |total, divisor| Fold::<T>::finish(&Sum, total.over(divisor));
     F8E4M3, F8E5M2: SumInF32, |total, divisor| Fold::<T>::finish(&SumInF32, total.over(divisor));
     i8, u8, i16, u16, i32, u32, i64, u64: Sum, |total, divisor| {
         must_cast(must_cast::<_, <T as Registers>::Lanes>(total).over(divisor))
     };
+}
+
+/// What a float's second sum is kept in units of. No number of sources can make that one overflow.
+const UNIT: f32 = (1u64 << 32) as f32;
+
+/// A float whose sums are kept in a type of no greater range.
+#[cfg_attr(not(feature = "entries"), allow(dead_code, reason = "only an entry finishes an average"))]
+pub trait MayOverflow {
+    /// Divides sums by `whole / so_far`. They are those of an average, so a finite one stays finite.
+    fn finish_average(sums: Pack, whole: NonZeroU32, so_far: u32) -> Pack;
+}
+
+/// These keep a second sum, in [`UNIT`]s, which counts only where the first has overflowed.
+macro_rules! guarded_averages {
+    ($($type:ty: [$wide:ty; $lanes:literal], $largest:expr, $mul_add:expr, $divide:expr;)*) => {$(
+        impl Op<$type> for SumOver {}
+
+        impl Fold<$type> for SumOver {
+            type Accumulator = [[$wide; $lanes]; 2];
+
+            #[inline(always)]
+            fn start(&self, first: Pack) -> Self::Accumulator {
+                let first: [$wide; $lanes] = must_cast(Fold::<$type>::start(&Sum, first));
+                [first, first.mul([<$wide>::from(1.0 / UNIT); $lanes])]
+            }
+
+            #[inline(always)]
+            fn fold(&self, [total, in_units]: Self::Accumulator, next: Pack) -> Self::Accumulator {
+                let next: [$wide; $lanes] = must_cast(Fold::<$type>::start(&Sum, next));
+                [total.add(next), zip(in_units, next, |sum, next| $mul_add(next, <$wide>::from(1.0 / UNIT), sum))]
+            }
+
+            #[inline(always)]
+            fn finish(&self, [total, in_units]: Self::Accumulator) -> Pack {
+                let averages = zip(total, in_units, #[inline(always)] |total, in_units| {
+                    let has_overflowed = !total.is_finite() && in_units.is_finite();
+                    let quotient = if has_overflowed { in_units } else { total }.over(self.0);
+                    if has_overflowed { quotient * <$wide>::from(UNIT) } else { quotient }
+                });
+                Fold::<$type>::finish(&Sum, must_cast(averages))
+            }
+        }
+
+        impl MayOverflow for $type {
+            #[inline(always)]
+            fn finish_average(sums: Pack, whole: NonZeroU32, so_far: u32) -> Pack {
+                let sums: [$wide; $lanes] = must_cast(Fold::<$type>::start(&Sum, sums));
+                let divisor = $divide(whole.get() as $wide, so_far as $wide);
+                let averages = zip(sums, [divisor; $lanes], #[inline(always)] |sum, divisor| {
+                    let quotient: $wide = $divide(sum, divisor);
+                    if sum.is_finite() { quotient.min($largest).max(-$largest) } else { quotient }
+                });
+                Fold::<$type>::finish(&Sum, must_cast(averages))
+            }
+        }
+    )*};
+}
+
+guarded_averages! {
+    f32: [f32; 4], f32::MAX, math::mul_add_f32, math::div_f32;
+    bf16: [f32; 8], const { bf16::MAX.to_f32_const() }, math::mul_add_f32, math::div_f32;
+    f64: [f64; 2], f64::MAX, |a, b, c| math::add_f64(math::mul_f64(a, b), c), core::ops::Div::div;
 }
 
 trait Divide: Copy {

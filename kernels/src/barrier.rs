@@ -13,9 +13,10 @@
 #[cfg(not(symfuse_lacks = "multimem"))]
 use crate::arch::switch;
 use crate::arch::{memory, thread};
+use crate::desk::{self, NOBODY};
 use crate::fault::{self, FaultKind};
 use crate::patience::Patience;
-use crate::{Coop, DevComm, Team, Timeout, abi, checks, desk};
+use crate::{Coop, DevComm, Team, Timeout, abi, checks};
 
 /// An open barrier. Dropping it saves its epoch for the next kernel.
 ///
@@ -31,6 +32,8 @@ pub struct LsaBarrier<C: Coop> {
     index: u32,
     multimem: bool,
     epoch: u32,
+    /// That of the launch's [signature](desk).
+    hash: u32,
     failed: bool,
 }
 
@@ -77,7 +80,7 @@ impl<C: Coop> LsaBarrier<C> {
 
     #[inline(always)]
     unsafe fn start(coop: C, &DevComm(comm): &DevComm, team: Team, index: u32, multimem: bool) -> Self {
-        let mut barrier = Self { coop, comm, team, index, multimem, epoch: 0, failed: true };
+        let mut barrier = Self { coop, comm, team, index, multimem, epoch: 0, hash: 0, failed: true };
         if checks::require(index < comm.barriers, FaultKind::BarrierIndex, [index, comm.barriers])
             && checks::require(!multimem || comm.multicast_base != 0, FaultKind::NoMultimem, [0u32; 2])
             && checks::team_is_reachable(team, comm.resources.lsa_rank, comm.resources.lsa_size)
@@ -85,6 +88,7 @@ impl<C: Coop> LsaBarrier<C> {
             // SAFETY: `comm` is live, and the index is in range.
             unsafe {
                 barrier.epoch = memory::load_bits(comm.saved_epoch(index, multimem), 4) as u32;
+                barrier.hash = desk::hash(&comm, comm.saved_epoch(index, multimem));
                 barrier.failed = fault::has_failed(comm.fault_sink);
             }
         }
@@ -114,7 +118,7 @@ impl<C: Coop> LsaBarrier<C> {
             self.arrive_relaxed();
             return self.wait();
         }
-        let (comm, index, epoch) = (&self.comm, self.index, self.epoch);
+        let (comm, index, greeting) = (&self.comm, self.index, [self.hash, self.epoch]);
         // SAFETY: the whole group is here, and the kernels that the host signs meet first and sync later.
         self.failed = unsafe {
             if !self.failed && self.coop.thread_rank() == 0 {
@@ -122,14 +126,14 @@ impl<C: Coop> LsaBarrier<C> {
             }
             self.coop.sync();
             let greet = |peer| {
-                desk::greet(comm, index, epoch, peer);
+                desk::greet(comm, index, greeting, peer);
                 true
             };
             let have_come = !self.failed
                 && self.all_own_peers(greet)
                 && self.all_own_peers(
                     #[inline(always)]
-                    |peer| desk::await_greeting(comm, index, epoch, peer),
+                    |peer| desk::await_greeting(comm, index, greeting, peer),
                 );
             !self.coop.sync_all(have_come)
         };
@@ -212,14 +216,19 @@ impl<C: Coop> LsaBarrier<C> {
             false
         } else if self.multimem {
             let counter = self.comm.resources.base_of(own) + self.comm.barrier_word(2, self.index);
-            let missing = |seen: u32| (FaultKind::MultimemTimeout, target.wrapping_sub(seen));
-            self.coop.thread_rank() != 0 || self.poll::<ACQUIRE>(counter, target, missing)
+            let have_come = || self.poll::<ACQUIRE>(counter, target, NOBODY);
+            (self.coop.thread_rank() != 0 || have_come()) && self.all_own_peers(|peer| self.unless_gone(peer, || true))
         } else {
-            self.all_own_peers(|peer| {
-                self.poll::<ACQUIRE>(self.inbox(own, peer), target, |_| {
-                    (FaultKind::Timeout, self.comm.world_rank_of(peer))
-                })
-            })
+            self.all_own_peers(
+                #[inline(always)]
+                |peer| {
+                    self.unless_gone(
+                        peer,
+                        #[inline(always)]
+                        || self.poll::<ACQUIRE>(self.inbox(own, peer), target, peer),
+                    )
+                },
+            )
         };
         // SAFETY: the whole group is here, by the contract of `open`.
         self.failed = !unsafe { self.coop.sync_all(arrived) };
@@ -255,9 +264,26 @@ impl<C: Coop> LsaBarrier<C> {
         true
     }
 
-    /// Polls until `word` reaches `target`, or reports whom `blame` finds missing.
+    /// A peer may have arrived and then failed, and this group may have loaded its poison. The
+    /// farewell is loaded after the group's work, and beside the first poll.
     #[inline(always)]
-    fn poll<const ACQUIRE: bool>(&self, word: u64, target: u32, blame: impl Fn(u32) -> (FaultKind, u32)) -> bool {
+    fn unless_gone(&self, peer: u32, has_arrived: impl FnOnce() -> bool) -> bool {
+        // SAFETY: `comm` is live, and a signed launch has a desk.
+        unsafe {
+            let farewell = if desk::is_signed(&self.comm) { desk::farewell(&self.comm, peer) } else { 0 };
+            if !has_arrived() {
+                return false;
+            }
+            if farewell != 0 {
+                fault::raise_to(self.comm.fault_sink, FaultKind::PeerFailed, [self.comm.world_rank_of(peer).into(), 0]);
+            }
+            farewell == 0
+        }
+    }
+
+    /// Polls until `word` reaches `target`. It is that of `peer`, or [`NOBODY`]'s if it counts all ranks.
+    #[inline(always)]
+    fn poll<const ACQUIRE: bool>(&self, word: u64, target: u32, peer: u32) -> bool {
         let mut patience = Patience::default();
         loop {
             thread::keep_rolled();
@@ -269,8 +295,11 @@ impl<C: Coop> LsaBarrier<C> {
             }
             // SAFETY: `comm` is live. Only a rank's first fault is recorded.
             unsafe {
-                if patience.runs_out(&self.comm) {
-                    let (kind, who) = blame(seen);
+                if patience.runs_out(&self.comm, peer) {
+                    let (kind, who) = match peer {
+                        NOBODY => (FaultKind::MultimemTimeout, target.wrapping_sub(seen)),
+                        _ => (FaultKind::Timeout, self.comm.world_rank_of(peer)),
+                    };
                     fault::raise_to(self.comm.fault_sink, kind, [who.into(), self.index.into()]);
                     return false;
                 }

@@ -8,6 +8,7 @@ use bytemuck::Pod;
 
 use crate::abi::{self, PACKET_BYTES};
 use crate::arch::{memory, thread};
+use crate::desk::NOBODY;
 use crate::fault::{self, FaultKind};
 use crate::pack::{from_word, into_word};
 use crate::patience::Patience;
@@ -71,7 +72,7 @@ impl Board {
     ///
     /// # Errors
     ///
-    /// [`Timeout`], on this thread alone. [`Coop::sync_all`] lets a group agree on the outcome.
+    /// [`Timeout`], on this thread alone. [`Coop::all_ok`] lets a group agree on the outcome.
     #[inline(always)]
     pub fn read<V: Pod>(&self, slot: u32) -> Result<V, Timeout> {
         let mut patience = Patience::default();
@@ -86,7 +87,7 @@ impl Board {
                 if low & high & POSTED != 0 {
                     return Ok(from_word(low & 0xffff_ffff | high << 32));
                 }
-                if patience.runs_out(&self.comm) {
+                if patience.runs_out(&self.comm, NOBODY) {
                     fault::raise_to(self.comm.fault_sink, FaultKind::EmptySlot, [slot.into(), 0]);
                     return Err(Timeout);
                 }

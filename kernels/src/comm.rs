@@ -33,6 +33,13 @@ impl DevComm {
         self.0.barriers
     }
 
+    /// Whether the stream's next kernel may be [let start](crate::let_next_kernel_start) before this one has ended.
+    /// Only a program that loads the PTX by itself has to ask for that.
+    #[inline(always)]
+    pub const fn allows_overlap(&self) -> bool {
+        self.0.small_grid != 0
+    }
+
     /// The multicast group of the LSA team, if the host asked for one.
     #[doc(alias = "lsaMultimem")]
     #[inline(always)]

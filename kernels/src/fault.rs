@@ -80,6 +80,8 @@ fault_kinds! { |a, b|
     BoardSlot = 19: "slot {a} is not below the board's {b} slots; create the device communicator with more `board_slots(..)`",
     /// Nothing was posted to a slot of the [`Board`](crate::Board) in time.
     EmptySlot = 20: "nothing was posted to slot {a} of the board in time; check that some thread posts to every slot that is read",
+    /// A peer that this rank needs has failed.
+    PeerFailed = 21: "rank {a} has failed, and this rank needs it; see that rank's error",
 }
 
 /// The first thing that went wrong in a rank's kernels. Its text names the cause and the mend.
@@ -96,9 +98,9 @@ impl Fault {
         self.kind
     }
 
-    /// The rank that did not come, after a [`Timeout`](FaultKind::Timeout).
+    /// The rank that did not come, after a [`Timeout`](FaultKind::Timeout) or a [`PeerFailed`](FaultKind::PeerFailed).
     pub fn missing_rank(&self) -> Option<u32> {
-        (self.kind == FaultKind::Timeout).then_some(self.details[0] as u32)
+        matches!(self.kind, FaultKind::Timeout | FaultKind::PeerFailed).then_some(self.details[0] as u32)
     }
 }
 
@@ -128,7 +130,7 @@ pub unsafe fn record(sink: u64, kind: u32, [a, b]: [u64; 2], write_more: impl Fn
     // SAFETY: the sink is live and so is its record, which only the first thread to get here writes.
     unsafe {
         if !has_failed(sink) && memory::add_to_flag(sink + offset_of!(FaultSink, failed) as u64, 1) == 0 {
-            if has_record(sink) {
+            if recorded_kind(sink) != 0 {
                 return;
             }
             let record = record_of(sink);
@@ -142,21 +144,33 @@ pub unsafe fn record(sink: u64, kind: u32, [a, b]: [u64; 2], write_more: impl Fn
     }
 }
 
+/// # Safety
+///
+/// `sink` is the address of a live [`FaultSink`].
 #[inline(always)]
-unsafe fn record_of(sink: u64) -> u64 {
+pub unsafe fn record_of(sink: u64) -> u64 {
     // SAFETY: the sink is live.
     unsafe { memory::load_bits(sink + offset_of!(FaultSink, record) as u64, 8) }
 }
 
-/// Whether a cause is recorded. The host aborts by recording one, so this is a trip to its memory.
+/// # Safety
+///
+/// `sink` is the address of a live [`FaultSink`].
+#[inline(always)]
+pub unsafe fn flags(sink: u64) -> u32 {
+    // SAFETY: the sink is live.
+    unsafe { memory::load_bits(sink + offset_of!(FaultSink, flags) as u64, 4) as u32 }
+}
+
+/// Zero until a cause is recorded. The host aborts by recording one, so this is a trip to its memory.
 ///
 /// # Safety
 ///
 /// `sink` is the address of a live [`FaultSink`].
 #[inline(always)]
-pub unsafe fn has_record(sink: u64) -> bool {
+pub unsafe fn recorded_kind(sink: u64) -> u32 {
     // SAFETY: the sink is live, and so is its record.
-    unsafe { memory::load_flag::<false>(record_of(sink) + offset_of!(FaultRecord, kind) as u64) != 0 }
+    unsafe { memory::load_flag::<false>(record_of(sink) + offset_of!(FaultRecord, kind) as u64) }
 }
 
 /// # Safety

@@ -30,7 +30,7 @@ macro_rules! kernel {
 
                 $($crate::abi::mark_max_threads::<{ $threads }>();)?
                 // SAFETY: whoever launches the kernel keeps its contract.
-                $crate::abi::KernelResult::end(unsafe { symfuse_kernel_body($comm $(, $parameter)*) });
+                unsafe { $crate::abi::KernelResult::end(symfuse_kernel_body($comm $(, $parameter)*), &$comm) };
             }
         };
 
@@ -42,7 +42,7 @@ macro_rules! kernel {
 
             $crate::Kernel::declare($entry, &[$($threads)?], |$comm, ($($parameter,)*)| {
                 // SAFETY: whoever launches the kernel keeps its contract.
-                $crate::abi::KernelResult::end(unsafe { symfuse_kernel_body($comm $(, $parameter)*) });
+                unsafe { $crate::abi::KernelResult::end(symfuse_kernel_body($comm $(, $parameter)*), &$comm) };
             })
         };
     };

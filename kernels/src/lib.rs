@@ -57,6 +57,7 @@ mod element;
 #[cfg(feature = "entries")]
 #[doc(hidden)]
 pub mod entries;
+mod failure;
 mod fault;
 mod float;
 mod fragment;
@@ -89,6 +90,7 @@ pub use comm::DevComm;
 pub use coop::{Block, Coop, Thread, Tile, Unrolled, Warp, WarpSpan};
 pub use count::Count;
 pub use element::Element;
+pub use failure::poison;
 pub use fault::{Fault, FaultKind};
 pub use float::{mul_add, sqrt};
 pub use float8::{F8E4M3, F8E5M2};

@@ -1,9 +1,12 @@
 //! How long a thread polls for a peer.
 
 use core::fmt;
+use core::mem::offset_of;
 
-use crate::arch::thread;
-use crate::{abi, desk, fault};
+use crate::abi::{self, Status, WATCHED};
+use crate::arch::{memory, thread};
+use crate::desk::{self, NOBODY};
+use crate::fault;
 
 /// The clock and the fault flag cost more than a poll, so they are read only this often.
 const POLLS_PER_LOOK: u32 = if cfg!(target_arch = "nvptx64") { 256 } else { 8 };
@@ -31,48 +34,56 @@ impl core::error::Error for Timeout {}
 pub struct Patience {
     polls: u32,
     /// Zero until the first look.
-    deadline: u64,
+    start: u64,
 }
 
 impl Patience {
-    /// Follows each poll that found nothing. Tells whether the time is up or this rank has failed.
+    /// Follows each poll that found nothing from LSA rank `missing`, or from [`NOBODY`] in particular.
+    /// Tells whether the time is up or this rank has failed.
     ///
     /// # Safety
     ///
     /// `comm` is live.
     #[inline(always)]
-    pub unsafe fn runs_out(&mut self, comm: &abi::DevComm) -> bool {
+    pub unsafe fn runs_out(&mut self, comm: &abi::DevComm, missing: u32) -> bool {
         // SAFETY: the same contract.
-        unsafe { self.ends::<false>(comm) }
+        self.is_time_to_look() && unsafe { self.look(comm, missing, false) }
     }
 
-    /// The same for a first word from the peers, which may never come because they are in another call.
-    ///
-    /// # Safety
-    ///
-    /// `comm` is live.
+    /// The first half of [`runs_out`](Self::runs_out), for a caller that has to work out who is missing.
     #[inline(always)]
-    pub unsafe fn runs_out_or_ranks_differ(&mut self, comm: &abi::DevComm) -> bool {
-        // SAFETY: the same contract.
-        unsafe { self.ends::<true>(comm) }
-    }
-
-    #[inline(always)]
-    unsafe fn ends<const COMPARES: bool>(&mut self, comm: &abi::DevComm) -> bool {
+    pub fn is_time_to_look(&mut self) -> bool {
         thread::relax();
         self.polls = self.polls.wrapping_add(1);
-        self.polls.is_multiple_of(POLLS_PER_LOOK) && {
-            let now = thread::now_ns();
-            if self.deadline == 0 {
-                self.deadline = now.saturating_add(comm.timeout_ns);
+        self.polls.is_multiple_of(POLLS_PER_LOOK)
+    }
+
+    /// The second half. A call's first word may never come because the peer is in another call.
+    ///
+    /// # Safety
+    ///
+    /// `comm` is live.
+    #[inline(always)]
+    pub unsafe fn look(&mut self, comm: &abi::DevComm, missing: u32, is_first_word: bool) -> bool {
+        let now = thread::now_ns();
+        if self.start == 0 {
+            self.start = now;
+        }
+        let waited = now.saturating_sub(self.start);
+        // SAFETY: the same contract.
+        unsafe {
+            if waited >= comm.timeout_ns || fault::has_failed(comm.fault_sink) {
+                return true;
             }
-            // SAFETY: the same contract.
-            unsafe {
-                now >= self.deadline
-                    || fault::has_failed(comm.fault_sink)
-                    || self.polls.is_multiple_of(POLLS_PER_LONG_LOOK)
-                        && (fault::has_record(comm.fault_sink) || COMPARES && desk::dissenter(comm) != desk::NOBODY)
+            if !self.polls.is_multiple_of(POLLS_PER_LONG_LOOK) {
+                return false;
             }
+            if fault::flags(comm.fault_sink) & WATCHED != 0 {
+                let rank = if missing == NOBODY { NOBODY } else { comm.world_rank_of(missing) };
+                let waiting = fault::record_of(comm.fault_sink) + offset_of!(Status, waiting) as u64;
+                memory::store_word(waiting, waited >> abi::WAIT_UNIT_BITS << 32 | u64::from(rank));
+            }
+            fault::recorded_kind(comm.fault_sink) != 0 || is_first_word && desk::will_never_come(comm, missing)
         }
     }
 }

@@ -21,6 +21,19 @@ target_link_libraries(collectives PRIVATE nccl symfuse::symfuse)
 add_executable(nonblocking nonblocking.cu)
 target_link_libraries(nonblocking PRIVATE nccl symfuse::symfuse)
 
+# A program that plays each of its cases in a process of its own.
+function(add_cases program)
+  add_executable(${program} ${program}.cu)
+  target_link_libraries(${program} PRIVATE nccl symfuse::symfuse CUDA::cuda_driver)
+  foreach(case ${ARGN})
+    add_test(NAME ${program}_${case} COMMAND ${program} ${case})
+  endforeach()
+endfunction()
+
+add_cases(failures alarm deadline abort nodes_alarm nodes_deadline nodes_abort nodes_exit teardown launcher refusal busy)
+add_cases(streams fork overlap graph_memory green current_green)
+add_cases(windows offsets orders reuse capture)
+
 list(GET CMAKE_CUDA_ARCHITECTURES 0 architecture)
 symfuse_ptx_file(kernels_ptx symfuse ${architecture})
 symfuse_ptx_file(fused_ptx symfuse_fused ${architecture})

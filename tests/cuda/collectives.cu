@@ -1,11 +1,9 @@
 // libsymfuse.so against NCCL's own calls, and what it refuses.
 // Usage: collectives RANKS
 
-#include <symfuse.h>
-
 #include <algorithm>
-#include <cstring>
 
+#include "library.cuh"
 #include "norm.cuh"
 
 #define SAME(name) static_assert(int(symfuse##name) == int(nccl##name));
@@ -26,15 +24,6 @@ struct State {
   NormBuffers norm;
   float* plain;
 };
-
-void check(symfuseResult_t result) {
-  if (result != symfuseSuccess) fail(symfuseGetLastError());
-}
-
-void expectError(symfuseResult_t result, symfuseResult_t status, const char* words) {
-  if (result == status && std::strstr(symfuseGetLastError(), words)) return;
-  fail(std::string("expected `") + words + "`, and got " + std::to_string(result) + ": " + symfuseGetLastError());
-}
 
 // The same words make both libraries' calls.
 #define DEFINE_CALL(library, Comm)                                                                       \
@@ -141,8 +130,7 @@ int main(int argc, char** argv) {
   std::vector<ncclComm_t> nccl;
   for (Rank& rank : ranks) nccl.push_back(rank.nccl);
   std::vector<symfuseComm_t> comms(ranks.size());
-  symfuseConfig_t config = SYMFUSE_CONFIG_INITIALIZER;
-  config.timeoutMs = 10'000;
+  symfuseConfig_t config = configOf(true, 10'000);
   config.stagingBytes = stagingBytes;
   expectError(symfuseCommCreateAll(comms.data(), nccl.data(), 1, &config), symfuseInvalidArgument, "pass all ranks");
   check(symfuseCommCreateAll(comms.data(), nccl.data(), ranks.size(), &config));

@@ -1,16 +1,8 @@
 // libsymfuse.so on non-blocking communicators, whose set-up calls go on in the background. Then an abort.
 
-#include <symfuse.h>
-
-#include <cstring>
-
-#include "ranks.cuh"
+#include "library.cuh"
 
 constexpr int size = 2, count = 1 << 20;
-
-void check(symfuseResult_t result) {
-  if (result != symfuseSuccess) fail(symfuseGetLastError());
-}
 
 int main() {
   prepareToShareGpus();

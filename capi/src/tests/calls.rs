@@ -75,7 +75,7 @@ fn the_collectives_give_nccls_results_in_windows_and_outside() {
         unsafe {
             for windows in [&[][..], &windows] {
                 for &(window, start) in windows {
-                    (*handle).add_window(start..start + 2 * (RANKS * COUNT) as u64, start, window)?;
+                    (*handle).add_window(start..start + 2 * (RANKS * COUNT) as u64, 0, start, window)?;
                 }
                 check(symfuseAllReduce(send, recv, COUNT, INT16, SUM, handle, stream), 1, &sum)?;
                 let status = symfuseBroadcast(only_root(send), recv, COUNT, INT16, root, handle, stream);

@@ -101,6 +101,7 @@ fn the_constants_and_the_config_are_rusts() {
         ("offsetof(symfuseConfig_t, stagingBytes)", offset_of!(Config, staging_bytes) as c_int),
         ("offsetof(symfuseConfig_t, blocks)", offset_of!(Config, blocks) as c_int),
         ("offsetof(symfuseConfig_t, blockThreads)", offset_of!(Config, block_threads) as c_int),
+        ("offsetof(symfuseConfig_t, recoverable)", offset_of!(Config, recoverable) as c_int),
     ];
     let facts = types.into_iter().chain(ops).chain(others.map(|(name, value)| (name.to_owned(), value)));
     let checks = facts.map(|(name, value)| format!("_Static_assert({name} == {value}, \"it is {value} in Rust\");\n"));

@@ -11,7 +11,7 @@ mod rows;
 mod run;
 
 use bytemuck::{Pod, Zeroable};
-use symfuse_kernels::{SymPtr, bf16, f16};
+use symfuse_kernels::{Block, SymPtr, bf16, f16, poison};
 
 pub use self::rows::{ROW_SHARED_BYTES, SEGMENTS_PER_WARP};
 pub use self::run::SEGMENT;
@@ -55,9 +55,22 @@ pub struct Norm {
     pub reserved: u32,
 }
 
+/// # Safety
+///
+/// `norm` is the launch's.
+#[inline(always)]
+unsafe fn poison_residual_and_scales(norm: Norm) {
+    let scales = if norm.format == SCALE_PER_TOKEN { norm.tokens } else { 0 };
+    // SAFETY: the launch has these tokens, and no peer reads either buffer.
+    unsafe {
+        poison(Block::this(), norm.residual as *mut u16, (norm.tokens * norm.hidden).into());
+        poison(Block::this(), norm.scales as *mut f32, scales.into());
+    }
+}
+
 // The aligned entries need every row of every buffer to start at a multiple of 16 bytes, or 8 for fp8.
 entries! {
-    ENTRIES: Norm;
+    ENTRIES: Norm, poison_residual_and_scales;
     symfuse_spread_rms_norm_f16 = pushed::spread::<f16, false>;
     symfuse_spread_rms_norm_bf16 = pushed::spread::<bf16, false>;
     symfuse_spread_aligned_rms_norm_f16 = pushed::spread::<f16, true>;

@@ -48,27 +48,28 @@ pub unsafe fn spread<T: Half, const ALIGNED: bool>(comm: &DevComm, norm: Norm) -
         let none = [Fragment::default()];
         let (residual, weight) = if slot < end { (run.residual(), run.weight()) } else { (none, none) };
         let board = Board::open(comm);
-        if !block.sync_all(outcome.is_ok()) || slot >= end {
-            return outcome;
-        }
+        block.all_ok(outcome)?;
 
-        let row = run.add(run.load_parts([sums.add((own - start) as usize)]), residual);
-        let [totals] = run.measure(row, weight);
-        if warp.thread_rank() == 0 {
-            board.post(slot, totals);
+        if slot < end {
+            let row = run.add(run.load_parts([sums.add((own - start) as usize)]), residual);
+            let [totals] = run.measure(row, weight);
+            if warp.thread_rank() == 0 {
+                board.post(slot, totals);
+            }
+            let gathered = run.gather(
+                #[inline(always)]
+                |segment| {
+                    let totals = board.read::<Totals>(run.token * in_row + segment);
+                    outcome = outcome.and(totals.map(drop));
+                    totals.unwrap_or_default()
+                },
+            );
+            if warp.sync_all(outcome.is_ok()) {
+                run.finish(row, weight, gathered);
+            }
         }
-        let gathered = run.gather(
-            #[inline(always)]
-            |segment| {
-                let totals = board.read::<Totals>(run.token * in_row + segment);
-                outcome = outcome.and(totals.map(drop));
-                totals.unwrap_or_default()
-            },
-        );
-        if warp.sync_all(outcome.is_ok()) {
-            run.finish(row, weight, gathered);
-        }
-        outcome
+        // It takes all of a block's threads to poison the outputs.
+        block.all_ok(outcome)
     }
 }
 

@@ -80,7 +80,9 @@ pub unsafe fn local<T: Half, const ALIGNED: bool>(comm: &DevComm, norm: Norm) ->
     unsafe {
         let wait = || {
             await_earlier_kernels(comm);
-            let_next_kernel_start();
+            if comm.allows_overlap() {
+                let_next_kernel_start();
+            }
         };
         normalise::<T, ALIGNED, _>(&norm, tokens, wait, |_, start| [input.wrapping_add(start as usize)]);
     }

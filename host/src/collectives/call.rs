@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::CudaStream;
+use symfuse_kernels::abi::{Output, Signature};
 
 use super::operand::{Buffer, Place};
 use super::operator::Reduction;
-use super::tracking::InUse;
+use super::tracking::{InUse, Tracking};
 use crate::element::ElementType;
 use crate::error::require;
 use crate::gpu::Stream;
 use crate::rank::Rank;
-use crate::{Error, Result};
+use crate::signature::{Description, PRE_MUL_SUM};
+use crate::{Algorithm, Error, Properties, Result};
 
 /// A kind of collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +43,15 @@ impl Collective {
     /// Whether only the root uses its `send`, and its `recv`.
     pub(super) fn root_only(self) -> [bool; 2] {
         [matches!(self, Self::Broadcast | Self::Scatter), matches!(self, Self::Reduce | Self::Gather)]
+    }
+
+    /// Whether peers load from `send`, and store to `recv`, in a pull.
+    pub(super) fn shared_sides(self) -> [bool; 2] {
+        match self {
+            Self::AllReduce => [true, true],
+            Self::Reduce | Self::ReduceScatter | Self::Gather => [true, false],
+            Self::Broadcast | Self::AllGather | Self::AllToAll | Self::Scatter => [false, true],
+        }
     }
 }
 
@@ -84,16 +94,58 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    /// A step between nodes.
-    pub fn along_a_rail(send: Place, recv: Place, bytes: u64, reduction: Option<Reduction>) -> Self {
+    /// A step of a call that is left to NCCL.
+    pub fn step(send: Place, recv: Place, bytes: u64, reduction: Option<Reduction>) -> Self {
         let element = ElementType::of::<u8>();
         Self { send: Some(send), recv: Some(recv), bytes, element, reduction, root: 0, in_place: false }
+    }
+
+    /// What a failure of `collective` poisons: the result, less what is this rank's own input and right as it stands.
+    fn output(&self, collective: Collective, properties: &Properties) -> Output {
+        let (Some(recv), blocks) = (self.recv, collective.blocks(properties.size)) else { return Output::default() };
+        let own = |place: Place, blocks: u32| {
+            place.address + if blocks > 1 { u64::from(properties.rank) * self.bytes } else { 0 }
+        };
+        let is_there =
+            self.reduction.is_none() && self.send.is_some_and(|send| own(send, blocks[0]) == own(recv, blocks[1]));
+        let bytes = match (is_there, blocks[1]) {
+            (true, 1) => 0,
+            (true, _) => self.bytes,
+            (false, blocks) => u64::from(blocks) * self.bytes,
+        };
+        Output { address: recv.address, bytes, keeps_own_part: is_there.into() }
+    }
+
+    /// A push uses no peer's buffer, but a mistake should not wait for a larger call to show.
+    pub fn sign(&self, collective: Collective, algorithm: Algorithm, properties: &Properties) -> Signature {
+        let &Self { send, recv, bytes, element, reduction, root, in_place } = self;
+        let drifts = in_place && matches!(collective, Collective::Gather | Collective::Scatter);
+        let location = |side: usize| {
+            let place = [send, recv][side].filter(|_| collective.shared_sides()[side]);
+            // NCCL knows a window even if it is staged.
+            let place = place.map(|place| if algorithm == Algorithm::Nccl { place } else { place.as_kernels_see_it() });
+            place.map(|place| place.location(drifts.then_some(u64::from(properties.rank) * bytes))).unwrap_or_default()
+        };
+        // Complex numbers are told apart by their parts.
+        let plain = Description::of(collective as u8, reduction.map_or(element, |by| by.element), bytes);
+        let description = Description {
+            operator: reduction
+                .map_or(plain.operator, |by| if by.scalar.is_some() { PRE_MUL_SUM } else { by.op as u8 }),
+            algorithm: algorithm as u8,
+            root: if collective.root_only() == [false; 2] { plain.root } else { root as u16 },
+            ..plain
+        };
+        description.sign([0, 1].map(location), self.output(collective, properties))
     }
 }
 
 const NAMES: [&str; 2] = ["`send`", "`recv`"];
 
 impl<'a> Call<'a> {
+    pub fn is_message(&self) -> bool {
+        !matches!(self.kind, Kind::Collective(_))
+    }
+
     fn blocks(&self, ranks: u32) -> [usize; 2] {
         match self.kind {
             Kind::Collective(collective) => collective.blocks(ranks).map(|blocks| blocks as usize),
@@ -172,7 +224,7 @@ impl<'a> Call<'a> {
         &'b mut self,
         rank: &'b Rank,
         bytes: u64,
-        stream: Option<&'b CudaStream>,
+        tracking: Option<Tracking<'b>>,
     ) -> Result<(Transfer, [Option<InUse<'b>>; 2])> {
         let (own, ranks) = (rank.properties.rank, rank.properties.size);
         let (blocks, uses, kind) = (self.blocks(ranks), self.uses(own), self.kind);
@@ -182,13 +234,13 @@ impl<'a> Call<'a> {
         let offsets = [0, 1].map(|side| if blocks[side] < blocks[1 - side] { u64::from(own) * bytes } else { 0 });
         let ([send, recv], guards) = match &mut self.buffers {
             Buffers::InPlace(data) => {
-                let (place, guard) = data.acquire(rank, stream)?;
+                let (place, guard) = data.acquire(rank, tracking)?;
                 ([0, 1].map(|side| Some(place.at(offsets[side])).filter(|_| uses[side])), [guard, None])
             }
             Buffers::Apart(buffers) => {
                 let [send, recv] = buffers
                     .each_mut()
-                    .map(|buffer| buffer.as_mut().map(|buffer| buffer.acquire(rank, stream)).transpose());
+                    .map(|buffer| buffer.as_mut().map(|buffer| buffer.acquire(rank, tracking)).transpose());
                 let [(send, first), (recv, second)] = [send?.unzip(), recv?.unzip()];
                 ([send, recv], [first.flatten(), second.flatten()])
             }

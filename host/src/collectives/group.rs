@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::call::Call;
 use super::{Calls, Collectives};
 use crate::error::require;
+use crate::gpu::Stream;
 use crate::sync::on_threads;
 use crate::{Error, Result};
 
@@ -46,21 +47,25 @@ use crate::{Error, Result};
 ///
 /// # Errors
 ///
-/// The error of `record`, or of any call's [checks](Collectives#checks). Nothing is enqueued then.
+/// The error of `record`, or of any call's [checks](Collectives#checks). Nothing is enqueued then, and each
+/// of its calls counts as refused.
 #[doc(alias = "ncclGroupStart", alias = "ncclGroupEnd")]
 pub fn group<'a, R>(record: impl FnOnce(&Group<'a>) -> Result<R>) -> Result<R> {
-    let group = Group { ranks: RefCell::default(), refused: RefCell::default() };
-    let recorded = record(&group)?;
-    group.refused.into_inner().map_or(Ok(()), Err)?;
+    let group = Group { ranks: RefCell::default(), calls: RefCell::default(), refused: RefCell::default() };
+    let recorded = record(&group).and_then(|recorded| group.refused.take().map_or(Ok(recorded), Err));
     let mut ranks = group.ranks.into_inner();
-    // Loading waits for running kernels, so all of it comes before the first launch.
-    for (collectives, calls) in &mut ranks {
-        collectives.prepare(calls)?;
-    }
+    let prepared = recorded.and_then(|recorded| {
+        // Loading waits for running kernels, so all of it comes before the first launch.
+        ranks.iter_mut().try_for_each(|(collectives, calls)| collectives.prepare(calls)).map(|()| recorded)
+    });
+    let dropped = group.calls.into_inner();
+    let recorded =
+        prepared.inspect_err(|_| dropped.iter().for_each(|&(on, is_message, stream)| on.refuse(is_message, stream)))?;
     if ranks.len() > 1 && ranks.iter().any(|(collectives, calls)| collectives.waits_on_host(calls)) {
         on_threads(ranks, |(collectives, mut calls)| collectives.run(&mut calls))?;
     } else {
-        ranks.into_iter().try_for_each(|(collectives, mut calls)| collectives.run(&mut calls))?;
+        // The later ranks go on whatever happens, or the earlier ones would wait for them.
+        ranks.into_iter().map(|(collectives, mut calls)| collectives.run(&mut calls)).fold(Ok(()), Result::and)?;
     }
     Ok(recorded)
 }
@@ -71,6 +76,8 @@ type Deferred<'a> = Vec<(Call<'a>, u64)>;
 /// The calls so far of a [`group`].
 pub struct Group<'a> {
     ranks: RefCell<Vec<(&'a Collectives, Deferred<'a>)>>,
+    /// Each call, checked or not: whether it is a message, and its stream. If the group is refused, so is each of them.
+    calls: RefCell<Vec<(&'a Collectives, bool, Option<Stream<'a>>)>>,
     /// Peers would wait for a call that is left out, so a refusal counts even if `record` ignores it.
     refused: RefCell<Option<Error>>,
 }
@@ -83,6 +90,7 @@ impl<'a> Group<'a> {
 
     pub(super) fn defer(&self, collectives: &'a Collectives, call: Call<'a>, bytes: Result<u64>) -> Result<()> {
         let (mut ranks, rank) = (self.ranks.borrow_mut(), &collectives.rank);
+        self.calls.borrow_mut().push((collectives, call.is_message(), call.stream));
         let deferred = bytes.and_then(|bytes| {
             let Some((known, calls)) = ranks.iter_mut().find(|(known, _)| Arc::ptr_eq(&known.rank, rank)) else {
                 ranks.push((collectives, vec![(call, bytes)]));
@@ -96,7 +104,12 @@ impl<'a> Group<'a> {
         deferred.inspect_err(|error| self.remember(error))
     }
 
-    pub(super) fn refuse(&self, call: &str) -> Result<()> {
+    pub(super) fn refuse(&self, collectives: &'a Collectives, stream: Option<Stream<'a>>, error: &Error) {
+        self.calls.borrow_mut().push((collectives, false, stream));
+        self.remember(error);
+    }
+
+    pub(super) fn cannot_hold(&self, call: &str) -> Result<()> {
         let error = Error::Unsupported(format!("`{call}` cannot be part of a group; call it before or after"));
         self.remember(&error);
         Err(error)

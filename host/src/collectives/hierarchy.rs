@@ -6,7 +6,8 @@
 
 use std::iter;
 
-use symfuse_kernels::entries::{FENCED, Parts, TO_ALL};
+use symfuse_kernels::bf16;
+use symfuse_kernels::entries::{DIVISOR_SHIFT, FENCED, Parts, TO_ALL};
 
 use super::call::{Collective, Transfer};
 use super::lsa::Lsa;
@@ -21,11 +22,37 @@ pub(super) fn has_hierarchy(collective: Collective) -> bool {
     matches!(collective, Collective::AllReduce | Collective::ReduceScatter | Collective::AllGather)
 }
 
-/// The operator at both levels, and whether their result is divided afterwards. An average of
-/// averages rounds twice, so it is only for the types whose sum could overflow. The scalar has been applied in staging.
-pub(super) fn at_each_level(by: Reduction) -> (Reduction, bool) {
-    let divides = by.op == ReduceOp::Average && !matches!(by.element.name, "f16" | "e4m3" | "e5m2");
-    (Reduction { op: if divides { ReduceOp::Sum } else { by.op }, scalar: None, ..by }, divides)
+/// How a reduction is done in two levels. Its scalar has been applied in staging.
+#[derive(Clone, Copy)]
+pub(super) struct Levels {
+    pub within: Reduction,
+    along: Reduction,
+    /// Whether the total is divided afterwards.
+    pub divides: bool,
+    /// The power of two by which each node's sum is divided first.
+    headroom: u32,
+}
+
+impl Levels {
+    /// An average of averages rounds twice, so it is only for the floats that have no range to spare. The
+    /// others' sums are divided by a power of two, which keeps the total finite and rounds only a subnormal.
+    pub fn of(by: Reduction, lsa: &Lsa) -> Self {
+        let (by, sum) = (Reduction { scalar: None, ..by }, Reduction { op: ReduceOp::Sum, scalar: None, ..by });
+        let headroom = lsa.rank.properties.size.next_power_of_two();
+        let inverse = 1.0 / headroom as f32;
+        let inverse = match (by.op, by.element.name) {
+            (ReduceOp::Average, "f64") => f64::from(inverse).to_bits(),
+            (ReduceOp::Average, "f32") => inverse.to_bits().into(),
+            (ReduceOp::Average, "bf16") => bf16::from_f32(inverse).to_bits().into(),
+            (ReduceOp::Average, name) if name.starts_with(['i', 'u']) => {
+                return Self { within: sum, along: sum, divides: true, headroom: 1 };
+            }
+            _ => return Self { within: by, along: by, divides: false, headroom: 1 },
+        };
+        // A node of one rank only copies.
+        let along = Reduction { scalar: (lsa.limits.ranks == 1).then_some(inverse), ..sum };
+        Self { within: by, along, divides: true, headroom }
+    }
 }
 
 /// NCCL connects ranks in the first call of each of its algorithms, and may wait for the GPU then. In
@@ -39,7 +66,7 @@ pub(super) fn connect_rail(lsa: &Lsa) -> Result<()> {
         for (collective, reduction) in
             [(Collective::AllReduce, Some(sum)), (Collective::ReduceScatter, Some(sum)), (Collective::AllGather, None)]
         {
-            let transfer = Transfer::along_a_rail(send, recv, bytes, reduction);
+            let transfer = Transfer::step(send, recv, bytes, reduction);
             // SAFETY: a slot holds a block for each node, and all ranks are here.
             unsafe { network::collective(&lsa.rank, Scope::Rail, collective, &transfer, None) }?;
         }
@@ -58,8 +85,11 @@ impl Moves<'_> {
         spare: [Place; 2],
         bytes: u64,
     ) -> Result<()> {
-        let (reduction, divides) = self.reduction.map(at_each_level).unzip();
-        let (within, team, nodes) = (Moves { reduction, ..*self }, self.team(), self.lsa.nodes());
+        let (levels, team, nodes) = (self.reduction.map(|by| Levels::of(by, self.lsa)), self.team(), self.lsa.nodes());
+        let within = Moves { reduction: levels.map(|levels| levels.within), ..*self };
+        let headroom = levels.map_or(1, |levels| levels.headroom);
+        // SAFETY: see the module's contract.
+        let reduce = |from, to: u64, bytes| unsafe { within.reduce(from, alone(to), bytes, headroom << DIVISOR_SHIFT) };
         // This rank's block in the first node, and the step to the next node's.
         let on_rail = |side: Side| {
             Ok::<_, crate::Error>((
@@ -68,11 +98,12 @@ impl Moves<'_> {
             ))
         };
         let along_the_rail = |send: Place, recv: Place, bytes: u64| {
-            let transfer = Transfer::along_a_rail(send, recv, bytes, reduction);
+            let transfer = Transfer::step(send, recv, bytes, levels.map(|levels| levels.along));
             // SAFETY: see the module's contract. A rail's ranks have shares of one length.
             unsafe {
                 network::collective(&self.lsa.rank, Scope::Rail, collective, &transfer, self.stream)?;
-                if divides == Some(true) { self.divide(recv, bytes, self.lsa.rank.properties.size) } else { Ok(()) }
+                let divides = levels.is_some_and(|levels| levels.divides);
+                if divides { self.divide(recv, bytes, self.lsa.rank.properties.size, headroom) } else { Ok(()) }
             }
         };
         // SAFETY: see the module's contract.
@@ -89,14 +120,14 @@ impl Moves<'_> {
                 Collective::ReduceScatter => {
                     let (from, step) = on_rail(from)?;
                     for node in 0..u64::from(nodes) {
-                        within.reduce(from.add(node * step), alone(spare[1].local() + node * bytes), bytes, 0)?;
+                        reduce(from.add(node * step), spare[1].local() + node * bytes, bytes)?;
                     }
                     along_the_rail(spare[1], to.place, bytes)
                 }
                 _ => {
                     let share = share_of(bytes, team.rank(), team.size());
                     let (own, bytes) = (to.place.at(share.start), share.end - share.start);
-                    within.reduce(shared(from.place)?.add(share.start), alone(own.local()), bytes, 0)?;
+                    reduce(shared(from.place)?.add(share.start), own.local(), bytes)?;
                     along_the_rail(own, own, bytes)?;
                     self.copy_to_all(own.local(), shared(own)?, bytes)
                 }

@@ -6,7 +6,7 @@ use symfuse_kernels::abi;
 
 use super::call::{Collective, Transfer};
 use super::fused::BOARD_SLOTS;
-use super::hierarchy::{at_each_level, has_hierarchy};
+use super::hierarchy::{Levels, has_hierarchy};
 use super::kernels::Kernels;
 use super::moves::reduction_of;
 use super::staging::Staging;
@@ -111,7 +111,8 @@ impl Lsa {
                 return Ok(());
             }
         } else if let Some(by) = reduction {
-            let (by, divides) = if self.nodes() > 1 { at_each_level(by) } else { (by, false) };
+            let levels = (self.nodes() > 1).then(|| Levels::of(by, self));
+            let (by, divides) = levels.map_or((by, false), |levels| (levels.within, levels.divides));
             if divides {
                 self.kernels.divide(by.element.name)?.check(&self.dev_comm, grid)?;
             }

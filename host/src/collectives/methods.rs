@@ -25,7 +25,6 @@ impl Collectives {
     ///
     /// A call there waits for the work that is queued on the communicator's stream. Later use of
     /// its buffers, on any stream, waits for it, and so do this rank's later calls and launches.
-    /// cudarc remembers only a buffer's last reader, so another read of an input takes the call's place.
     pub fn on<'a>(&'a self, stream: &'a CudaStream) -> Calls<'a, 'a> {
         Calls { collectives: self, stream: Some(Stream::Cudarc(stream)), group: None }
     }
@@ -47,8 +46,19 @@ impl<'a> Calls<'_, 'a> {
         let bytes = call.check(&self.collectives.rank);
         match self.group {
             Some(group) => group.defer(self.collectives, call, bytes),
-            None => self.collectives.run(&mut [(call, bytes?)]),
+            None => {
+                let bytes = bytes.inspect_err(|_| self.collectives.refuse(call.is_message(), call.stream))?;
+                self.collectives.run(&mut [(call, bytes)])
+            }
         }
+    }
+
+    /// For a collective that has no [`Call`], or none yet.
+    pub(super) fn telling_peers_of_a_refusal<R>(&self, outcome: Result<R>) -> Result<R> {
+        outcome.inspect_err(|error| match self.group {
+            Some(group) => group.refuse(self.collectives, self.stream, error),
+            None => self.collectives.refuse_on(self.stream),
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The checked collectives.
 
 mod call;
+mod control;
 pub mod foreign;
 mod fused;
 mod group;
@@ -21,11 +22,12 @@ mod stand_in;
 mod tracking;
 mod tuning;
 
-use std::fmt;
 use std::sync::{Arc, Mutex};
+use std::{fmt, iter};
 
 pub use call::Collective;
 use call::{Call, Kind, Transfer};
+use control::Control;
 pub use fused::{NormElement, Normed, ScaledElement};
 pub use group::{Group, group};
 use lsa::Lsa;
@@ -35,7 +37,7 @@ pub use operand::{Input, Output};
 pub use operator::{Average, Operator, PreMulSum, ReduceOp};
 pub use options::{Algorithm, CollectiveOptions};
 use pipeline::Pipeline;
-use tracking::tracking_stream;
+use tracking::Tracking;
 pub use tuning::Plan;
 
 use crate::gpu::Stream;
@@ -50,20 +52,23 @@ const CALL: &str = "Collectives::new";
 ///
 /// All ranks make the same calls in the same order, with the same types, lengths, operators and
 /// roots. Where one passes a symmetric buffer, all pass the same part of the same buffer; the one
-/// buffer of an in-place call counts, on every rank. If all ranks are in one node, those that disagree
-/// fail with [`Error::RanksDisagree`], before any touches a peer's buffer. A buffer of `n` blocks is
+/// buffer of an in-place call counts, on every rank. Ranks that disagree fail with
+/// [`Error::RanksDisagree`]. A buffer of `n` blocks is
 /// cut into `n` equal parts, one for each rank.
 ///
 /// Calls only enqueue, and the first one of each kind and type loads its kernels. They can be
-/// [captured](Communicator::capture), except for a first one that has NCCL connect the ranks.
+/// [captured](Communicator::capture).
 ///
 /// # Checks
 ///
-/// Nothing is launched if the lengths do not fit, the root is no rank, a buffer or the stream is
-/// another rank's or GPU's, two buffers overlap, or an earlier kernel has failed.
+/// A call is refused, and writes nothing, if the lengths do not fit, the root is no rank, a buffer or
+/// the stream is another rank's or GPU's, two buffers overlap, or an earlier kernel has failed. If all
+/// ranks' calls are refused they can go on. Otherwise those that made theirs fail, and name a rank that did not.
+/// After a refused `send` or `recv`, the rank's later ones are refused until a [`host_barrier`](Communicator::host_barrier).
 pub struct Collectives {
     /// `None` if no call can use symfuse's kernels.
     lsa: Option<Box<Lsa>>,
+    control: Control,
     algorithm: Algorithm,
     rank: Arc<Rank>,
     /// One call's launches share the staging memory, so another thread's must not come between them.
@@ -82,6 +87,8 @@ impl Collectives {
         rank.begin_set_up(CALL, "the number of blocks", grid.totals().map(|_| options.blocks.unwrap_or(0).into()))?;
         rank.agree(CALL, "the number of threads per block", Ok(options.threads.unwrap_or(0).into()))?;
         rank.agree(CALL, "`staging_bytes`", Ok(options.staging_bytes as u64))?;
+        rank.agree_on_one_of(CALL, "`unchecked_nccl`", options.unchecked_nccl.into(), &["false", "true"])?;
+        let control = Control::new(rank, options.unchecked_nccl)?;
         // With one rank in each node, a hierarchy is NCCL's call alone.
         let is_one_rail = properties.lsa_size == 1 && properties.size > 1 && options.algorithm == Algorithm::Lsa;
         let is_left_to_nccl = is_one_rail || options.or_nccl && !properties.device_api;
@@ -93,7 +100,7 @@ impl Collectives {
         if let Some(lsa) = lsa.as_deref().filter(|lsa| lsa.nodes() > 1 && !is_one_rail) {
             rank.all_succeed(CALL, hierarchy::connect_rail(lsa))?;
         }
-        Ok(Self { lsa, algorithm, rank: rank.clone(), turn: Mutex::default() })
+        Ok(Self { lsa, control, algorithm, rank: rank.clone(), turn: Mutex::default() })
     }
 
     /// The algorithm that was asked for, or [`Algorithm::Nccl`] if [`or_nccl`](CollectiveOptions::or_nccl) took effect
@@ -117,18 +124,21 @@ impl Collectives {
     }
 
     fn uses_nccl(&self, kind: Kind) -> bool {
-        !matches!(kind, Kind::Collective(_)) || self.lsa.as_ref().is_none_or(|lsa| lsa.nodes() > 1)
+        !matches!(kind, Kind::Collective(_)) || self.within_node().is_none()
     }
 
-    /// NCCL's calls may wait for their peers' calls, and so does a launch if the driver's queue is full.
+    /// The kernels, if they do all of every collective.
+    fn within_node(&self) -> Option<&Lsa> {
+        self.lsa.as_deref().filter(|lsa| lsa.nodes() == 1)
+    }
+
+    /// NCCL's calls may wait for their peers' calls, and so does a launch if its queue is full.
     fn waits_on_host(&self, calls: &[(Call<'_>, u64)]) -> bool {
         const SHORT_QUEUE: u64 = 128;
         let launches = |&(_, bytes): &(_, u64)| {
             self.lsa.as_ref().map_or(0, |lsa| lsa.staging.launches(bytes, lsa.rank.properties.size))
         };
-        self.rank.as_gpu().is_some()
-            && (calls.iter().any(|(call, _)| self.uses_nccl(call.kind))
-                || calls.iter().map(launches).sum::<u64>() > SHORT_QUEUE)
+        calls.iter().any(|(call, _)| self.uses_nccl(call.kind)) || calls.iter().map(launches).sum::<u64>() > SHORT_QUEUE
     }
 
     /// Does all that can refuse the calls, and orders and launches nothing.
@@ -147,53 +157,106 @@ impl Collectives {
     fn admit(&self, kind: Kind, transfer: &Transfer) -> Result<()> {
         self.rank.check_health()?;
         transfer.reduction.filter(|_| self.uses_nccl(kind)).map(|by| nccl::check(&self.rank, by)).transpose()?;
-        let Kind::Collective(collective) = kind else { return Ok(()) };
+        let Kind::Collective(collective) = kind else { return self.rank.messages.check() };
         self.lsa_for(collective).map_or(Ok(()), |lsa| lsa.prepare(collective, transfer))
     }
 
     /// Enqueues checked calls: the collectives in their order, and then the sends and receives together.
     fn run(&self, calls: &mut [(Call<'_>, u64)]) -> Result<()> {
+        let mut enqueued = 0;
+        self.enqueue(calls, &mut enqueued)
+            .inspect_err(|_| calls[enqueued..].iter().for_each(|(call, _)| self.refuse(call.is_message(), call.stream)))
+    }
+
+    fn enqueue(&self, calls: &mut [(Call<'_>, u64)], enqueued: &mut usize) -> Result<()> {
         let (_turn, gpu) = (lock(&self.turn), self.rank.as_gpu());
         let _context = gpu.map(|gpu| gpu.enter()).transpose()?;
         let own_stream = gpu.map(|gpu| gpu.stream());
         let (mut messages, mut in_use) = (Vec::new(), Vec::new());
         for (call, bytes) in calls {
             let (kind, other_stream) = (call.kind, call.stream);
-            let tracking = tracking_stream(call.is_tracked(), other_stream, own_stream.as_deref())?;
+            let tracking = Tracking::of(call.is_tracked(), !call.is_message(), other_stream, own_stream.as_deref())?;
             let (transfer, guards) = call.acquire(&self.rank, *bytes, tracking)?;
-            self.admit(kind, &transfer).map_err(|error| self.explain(error, kind, &transfer))?;
-            let Kind::Collective(collective) = kind else {
+            self.admit(kind, &transfer).map_err(|error| self.explain(error, kind, &transfer, other_stream))?;
+            if let Kind::Collective(collective) = kind {
+                // SAFETY: the call is checked, and a buffer's memory is released only after its stream's work.
+                self.with_peers(other_stream, || unsafe { self.launch(collective, &transfer, other_stream) })?;
+            } else {
                 messages.push((kind, transfer, other_stream));
                 in_use.push(guards);
-                continue;
-            };
-            // SAFETY: the call is checked, and a buffer's memory is released only after its stream's work.
-            self.in_order(other_stream, true, || unsafe {
-                match self.lsa_for(collective) {
-                    Some(lsa) => Pipeline::new(lsa, collective, &transfer, other_stream).run(),
-                    None => network::collective(&self.rank, Scope::World, collective, &transfer, other_stream),
-                }
-            })?;
+            }
+            *enqueued += 1;
+        }
+        if messages.is_empty() {
+            return Ok(());
+        }
+        for (kind, Transfer { root: peer, bytes, .. }, _) in &messages {
+            self.rank.messages.count(*kind == Kind::Send, self.rank.properties.rank, *peer, *bytes);
         }
         // SAFETY: as above.
-        if messages.is_empty() { Ok(()) } else { unsafe { network::exchange(&self.rank, &messages) } }
+        let exchange = || unsafe { self.control.exchange(self.lsa.as_ref().map(|lsa| &lsa.dev_comm), &messages) };
+        gpu.map_or_else(exchange, |gpu| gpu.in_order(messages.iter().map(|message| message.2), exchange))
     }
 
-    fn explain(&self, error: Error, kind: Kind, transfer: &Transfer) -> Error {
+    /// # Safety
+    ///
+    /// The transfer is checked, and its buffers live until the stream has done the work.
+    unsafe fn launch(&self, collective: Collective, transfer: &Transfer, stream: Option<Stream<'_>>) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe {
+            let Some(lsa) = self.lsa_for(collective) else {
+                let signature = transfer.sign(collective, Algorithm::Nccl, &self.rank.properties);
+                let whole = || network::collective(&self.rank, Scope::World, collective, transfer, stream);
+                return self.control.around_collective((collective, transfer), signature, stream, whole);
+            };
+            let pipeline = Pipeline::new(lsa, collective, transfer, stream);
+            if lsa.nodes() == 1 {
+                return pipeline.run();
+            }
+            self.control.around_collective((collective, transfer), pipeline.moves.signature, stream, || pipeline.run())
+        }
+    }
+
+    fn refuse(&self, is_message: bool, stream: Option<Stream<'_>>) {
+        if is_message { self.rank.messages.refuse() } else { self.refuse_on(stream) }
+    }
+
+    /// Keeps the peers from pairing their call with this rank's next. It goes where the call would have
+    /// gone, so that a graph replays it. If even that cannot be done, the rank fails.
+    fn refuse_on(&self, stream: Option<Stream<'_>>) {
+        let tell_peers = || {
+            self.rank.check_health()?;
+            let (_turn, gpu) = (lock(&self.turn), self.rank.as_gpu());
+            let _context = gpu.map(|gpu| gpu.enter()).transpose()?;
+            let stream = stream.filter(|&stream| gpu.is_some_and(|gpu| gpu.check_other_stream(stream).is_ok()));
+            in_order(&self.rank, stream, || self.control.refuse(self.within_node().map(|lsa| &lsa.dev_comm), stream))
+        };
+        if self.rank.properties.size > 1 {
+            self.rank.as_gpu().inspect(|gpu| gpu.withdraw_claims());
+            tell_peers().unwrap_or_else(|cause| self.rank.health().fail(cause));
+        }
+    }
+
+    fn explain(&self, error: Error, kind: Kind, transfer: &Transfer, stream: Option<Stream<'_>>) -> Error {
         let Kind::Collective(collective) = kind else { return error };
         let Some(lsa) = self.lsa_for(collective) else { return error };
-        Pipeline::new(lsa, collective, transfer, None).moves.explain(error)
+        Pipeline::new(lsa, collective, transfer, stream).moves.explain(error)
     }
 
-    fn in_order(
-        &self,
-        stream: Option<Stream<'_>>,
-        has_peers: bool,
-        enqueue: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let Some(gpu) = self.rank.as_gpu() else { return enqueue() };
-        gpu.order_before(stream)?;
-        if has_peers { gpu.in_collective(enqueue) } else { enqueue() }.and(gpu.order_after(stream))
+    /// Orders and counts the launches of one collective.
+    fn with_peers(&self, stream: Option<Stream<'_>>, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        in_order(&self.rank, stream, || match self.rank.as_gpu() {
+            Some(gpu) => gpu.in_collective(enqueue),
+            None => enqueue(),
+        })
+    }
+}
+
+/// Puts what `enqueue` sends to `stream` after the rank's earlier calls, and before its later ones.
+fn in_order(rank: &Rank, stream: Option<Stream<'_>>, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+    match rank.as_gpu() {
+        Some(gpu) => gpu.in_order(iter::once(stream), enqueue),
+        None => enqueue(),
     }
 }
 

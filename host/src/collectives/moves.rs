@@ -94,6 +94,11 @@ impl<'a> Moves<'a> {
         Self { lsa, plan, stream, signature, reduction: None, root: 0 }
     }
 
+    /// For launches that others of the call follow, and that need not poison its output as well.
+    pub fn before_the_end(self) -> Self {
+        Self { signature: Signature { output: abi::Output::default(), ..self.signature }, ..self }
+    }
+
     pub fn prepare_copy(&self) -> Result<()> {
         self.lsa.kernels.copy()?.check(&self.lsa.dev_comm, self.plan.grid())
     }
@@ -111,7 +116,8 @@ impl<'a> Moves<'a> {
             return error;
         }
         let unmatched = Signature { hash: (self.signature.hash ^ 2).max(1), ..self.signature };
-        let met = Self::local(self.lsa, Collective::AllGather, 0, None, unmatched).meet_peers();
+        let meeting = Self::local(self.lsa, Collective::AllGather, 0, self.stream, unmatched);
+        let met = super::in_order(&self.lsa.rank, self.stream, || meeting.meet_peers());
         let found = met.and_then(|()| self.lsa.rank.synchronize()).err();
         found.filter(|found| matches!(found, Error::RanksDisagree(_))).unwrap_or(error)
     }
@@ -134,11 +140,16 @@ impl<'a> Moves<'a> {
         unsafe { self.launch(&function, (args, scalar.unwrap_or(0))) }
     }
 
-    /// Divides elements where they are.
-    pub unsafe fn divide(&self, place: Place, bytes: u64, divisor: u32) -> Result<()> {
+    /// Divides elements where they are. They have been divided by `so_far`.
+    pub unsafe fn divide(&self, place: Place, bytes: u64, divisor: u32, so_far: u32) -> Result<()> {
         let (function, at) = (self.lsa.kernels.divide(self.operator()?.element.name)?, (place.local(), 0));
         // SAFETY: see the module's contract.
-        unsafe { self.launch(&function, (parts(at, at, 1, self.count(bytes), 0), divisor.into())) }
+        unsafe {
+            self.launch(
+                &function,
+                (parts(at, at, 1, self.count(bytes), 0), u64::from(so_far) << 32 | u64::from(divisor)),
+            )
+        }
     }
 
     /// What a rank has no use for goes to `unwanted`, which is `to` where that is the root's alone.

@@ -47,16 +47,13 @@ pub(super) unsafe fn exchange(rank: &Rank, messages: &[Message<'_>]) -> Result<(
         // SAFETY: see the module's contract.
         Device::Cpu(cpu) => return unsafe { stand_in::exchange(rank, cpu, messages) },
     };
-    let streams = || messages.iter().map(|message| message.2);
-    streams().try_for_each(|stream| gpu.order_before(stream))?;
-    gpu.run_nccl(streams().next().flatten(), |comm, _| {
+    gpu.run_nccl(messages.first().and_then(|message| message.2), |comm, _| {
         let own_stream = gpu.stream();
-        comm.grouped(|| {
+        comm.nccl.grouped(|| {
             // SAFETY: see the module's contract.
             messages.iter().try_for_each(|(kind, transfer, stream)| unsafe {
                 nccl::enqueue(comm, comm.handle, *kind, transfer, stream.unwrap_or(Stream::Cudarc(&own_stream)))
             })
         })
-    })?;
-    streams().try_for_each(|stream| gpu.order_after(stream))
+    })
 }

@@ -7,10 +7,12 @@ use std::sync::Arc;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut};
 use symfuse_kernels::SymPtr;
 
-use super::tracking::{InUse, Tracker};
+use super::tracking::{InUse, Tracker, Tracking};
+use crate::buffer::Registration;
 use crate::error::require;
+use crate::gpu::Stream;
 use crate::rank::Rank;
-use crate::signature::Spot;
+use crate::signature::{Location, Spot};
 use crate::{Plain, Result, SymBuffer, SymView, SymViewMut};
 
 /// A buffer to read: a [`SymBuffer`] or a view of one, or a cudarc slice or view.
@@ -61,8 +63,16 @@ pub(super) struct Place {
     pub address: u64,
     /// The same memory through its window, if peers may use it there.
     pub shared: Option<SymPtr<u8>>,
-    /// That window's number.
-    pub window: u32,
+    pub window: Option<WindowName>,
+}
+
+/// A window, as the ranks compare it.
+#[derive(Clone, Copy)]
+pub(super) struct WindowName {
+    pub start: u64,
+    pub number: u32,
+    /// See [`Location`].
+    pub identity: u64,
 }
 
 impl<'a> Buffer<'a> {
@@ -89,10 +99,10 @@ impl<'a> Buffer<'a> {
                 "{name} belongs to another rank or communicator; pass this rank's own"
             );
         } else if let Some(home) = self.home() {
-            let context = home.context();
-            let own = rank.gpu("a cudarc buffer")?.context();
+            let gpu = rank.gpu("a cudarc buffer")?;
+            let (context, own) = (home.context(), gpu.context());
             require!(
-                context.cu_ctx() == own.cu_ctx(),
+                gpu.partition(Stream::Cudarc(home)).is_ok(),
                 "{name} is on GPU {} and this rank is on GPU {}; allocate it in that GPU's primary context",
                 context.ordinal(),
                 own.ordinal(),
@@ -105,10 +115,10 @@ impl<'a> Buffer<'a> {
     pub fn acquire<'b>(
         &'b mut self,
         rank: &'b Rank,
-        stream: Option<&'b CudaStream>,
+        tracking: Option<Tracking<'b>>,
     ) -> Result<(Place, Option<InUse<'b>>)> {
         let tracked = self.tracker.as_mut().zip(rank.as_gpu());
-        let (address, in_use) = tracked.map_or(Ok((0, None)), |(tracker, gpu)| tracker.acquire(gpu, stream))?;
+        let (address, in_use) = tracked.map_or(Ok((0, None)), |(tracker, gpu)| tracker.acquire(gpu, tracking))?;
         Ok((self.placed.as_ref().map_or(Place::plain(address), |placed| placed.place), in_use))
     }
 
@@ -119,18 +129,27 @@ impl<'a> Buffer<'a> {
 
 impl Place {
     pub fn plain(address: u64) -> Self {
-        Self { address, shared: None, window: 0 }
+        Self { address, shared: None, window: None }
     }
 
     pub fn of<T: Plain>(view: SymView<'_, T>) -> Self {
         let shared = (!view.is_staged()).then(|| view.sym_ptr().cast());
-        Self { address: view.address(), shared, window: view.window_number() }
+        let Registration { address: start, number, .. } = *view.registration();
+        Self { address: view.address(), shared, window: Some(WindowName { start, number, identity: number.into() }) }
+    }
+
+    /// A staged part of a window is a plain buffer to them.
+    pub fn as_kernels_see_it(self) -> Self {
+        Self { window: self.shared.and(self.window), ..self }
     }
 
     /// What the ranks compare. `drift` is how far past rank 0's place it lies by design, if it does.
-    pub fn spot(self, drift: Option<u64>) -> Spot {
-        let offset = |place: SymPtr<u8>| place.byte_offset() - drift.unwrap_or(0);
-        self.shared.map_or(Spot::PLAIN, |place| Spot::in_window(self.window, offset(place), drift.is_some()))
+    pub fn location(self, drift: Option<u64>) -> Location {
+        let Some(WindowName { start, number, identity }) = self.window else {
+            return Location { spot: Spot::PLAIN, window_identity: 0 };
+        };
+        let offset = self.address - start - drift.unwrap_or(0);
+        Location { spot: Spot::in_window(number, offset, drift.is_some()), window_identity: identity }
     }
 
     /// The starts of two ranges, for each pairing of their mappings in which they overlap. Only unsafe
@@ -218,7 +237,7 @@ mod tests {
 
     #[test]
     fn an_overlap_is_found_through_either_mapping() {
-        let window = Place { address: 1000, shared: Some(alone(5000)), window: 0 };
+        let window = Place { address: 1000, shared: Some(alone(5000)), window: None };
         let plain = Place::plain;
         for (address, found) in
             [(990, None), (991, Some(1000)), (1099, Some(1000)), (1100, None), (5099, Some(5000)), (5100, None)]

@@ -18,7 +18,7 @@ pub enum Algorithm {
     Pull,
     /// The NVLink switch adds and copies. It does only all-reduces that sum, in no stated order.
     Multimem,
-    /// NCCL's own collectives, with its rounding and grids, and no check that the ranks agree. They need no device
+    /// NCCL's own collectives, with its rounding and grids. They need no device
     /// API. They may wait on the host, so each rank needs a thread of its own, or a
     /// [`group`](crate::group). The CPU back end has a stand-in for them.
     Nccl,
@@ -30,6 +30,7 @@ pub enum Algorithm {
 pub struct CollectiveOptions {
     pub(super) algorithm: Algorithm,
     pub(super) or_nccl: bool,
+    pub(super) unchecked_nccl: bool,
     pub(super) blocks: Option<u32>,
     pub(super) threads: Option<u32>,
     pub(super) staging_bytes: usize,
@@ -38,7 +39,14 @@ pub struct CollectiveOptions {
 impl CollectiveOptions {
     /// The LSA algorithm and the grid that suit each call's size.
     pub fn new() -> Self {
-        Self { algorithm: Algorithm::Lsa, or_nccl: false, blocks: None, threads: None, staging_bytes: 32 << 20 }
+        Self {
+            algorithm: Algorithm::Lsa,
+            or_nccl: false,
+            unchecked_nccl: false,
+            blocks: None,
+            threads: None,
+            staging_bytes: 32 << 20,
+        }
     }
 
     /// The kernels.
@@ -50,6 +58,13 @@ impl CollectiveOptions {
     /// failing. [`Collectives::algorithm`](crate::Collectives::algorithm) tells which it was.
     pub fn or_nccl(self, or_nccl: bool) -> Self {
         Self { or_nccl, ..self }
+    }
+
+    /// Whether NCCL's calls run bare, as they would without symfuse. That saves two small all-reduces
+    /// for each collective and a few tiny launches for each call. But ranks that disagree are not told, a
+    /// failure poisons nothing, and the deadline and an abort apply only in [`synchronize`](crate::Communicator::synchronize).
+    pub fn unchecked_nccl(self, unchecked_nccl: bool) -> Self {
+        Self { unchecked_nccl, ..self }
     }
 
     /// Launches this many blocks on each rank, whatever the size.

@@ -4,15 +4,15 @@
 //! It is a pipeline of three stages: while one piece is communicated, the one before is copied out
 //! and the one after is copied in.
 
+use symfuse_kernels::abi::Output;
+
 use super::call::{Collective, Transfer};
 use super::lsa::Lsa;
 use super::moves::{Moves, Side, reduction_of};
 use super::operand::Place;
 use super::staging::ZEROS;
-use super::tuning::Plan;
 use crate::Result;
 use crate::gpu::Stream;
-use crate::signature::{Description, PRE_MUL_SUM};
 
 /// A call, cut into pieces.
 pub(super) struct Pipeline<'a> {
@@ -31,7 +31,7 @@ impl<'a> Pipeline<'a> {
         let (plan, blocks) = (lsa.plan(collective, bytes), collective.blocks(lsa.rank.properties.size));
         let reduction = reduction_of(collective, plan, transfer);
         let is_plain = |place: Option<Place>| place.is_none_or(|place| place.shared.is_none());
-        let [shares_send, shares_recv] = if plan.pushes() { [false; 2] } else { shared_sides(collective) };
+        let [shares_send, shares_recv] = if plan.pushes() { [false; 2] } else { collective.shared_sides() };
         let is_scaled = reduction.is_some_and(|by| by.scalar.is_some());
         let is_staged = [is_scaled || shares_send && is_plain(send), shares_recv && is_plain(recv)];
 
@@ -45,7 +45,11 @@ impl<'a> Pipeline<'a> {
         } else {
             bytes.max(1)
         };
-        let signature = describe(collective, plan, transfer, lsa.rank.properties.rank).sign();
+        let mut signature = transfer.sign(collective, plan.algorithm, &lsa.rank.properties);
+        if is_staged[1] && blocks[1] > 1 && signature.output.keeps_own_part != 0 {
+            // The copy out of the staging memory overwrites the rank's own block too.
+            signature.output = Output { bytes: u64::from(blocks[1]) * bytes, keeps_own_part: 0, ..signature.output };
+        }
         Self {
             moves: Moves { lsa, plan, stream, signature, reduction, root },
             collective,
@@ -66,15 +70,19 @@ impl<'a> Pipeline<'a> {
         let Moves { lsa, stream, .. } = self.moves;
         let copy_stream = lsa.staging.copy_stream.as_deref().filter(|_| last > 0 && self.is_staged != [false; 2]);
         let own_stream = copy_stream.and(lsa.rank.as_gpu()).map(|gpu| gpu.stream());
-        let streams = copy_stream.zip(stream.or(own_stream.as_deref().map(Stream::Cudarc)));
-        let beside = Moves { stream: copy_stream.map(Stream::Cudarc).or(stream), ..self.moves };
+        let streams = match copy_stream.zip(stream.or(own_stream.as_deref().map(Stream::Cudarc))) {
+            Some((copies, main)) if Stream::Cudarc(copies).can_join(main)? => Some((copies, main)),
+            _ => None,
+        };
+        let early = self.moves.before_the_end();
+        let beside = Moves { stream: streams.map(|(copies, _)| Stream::Cudarc(copies)).or(stream), ..early };
         // SAFETY: the pieces are in the buffers and the slots. Peers use a slot only between the
         // barriers of its piece, when this rank's copies are in the other slots.
         unsafe {
-            self.copy_in(&self.moves, 0)?;
+            self.copy_in(&early, 0)?;
             for piece in 0..=last {
                 streams.map_or(Ok(()), |(copies, main)| Stream::Cudarc(copies).join(main, copies.context()))?;
-                self.communicate(piece)?;
+                self.communicate(if piece == last { &self.moves } else { &early }, piece)?;
                 if piece > 0 {
                     self.copy_out(&beside, piece - 1)?;
                 }
@@ -95,13 +103,15 @@ impl<'a> Pipeline<'a> {
     }
 
     unsafe fn copy_out(&self, moves: &Moves<'_>, piece: u64) -> Result<()> {
-        let (Some(own), true) = (self.own(self.transfer.recv, piece), self.is_staged[1]) else { return Ok(()) };
+        // A root that works in place has its result already, and keeps it if the call fails.
+        let is_needed = self.is_staged[1] && self.moves.signature.output.keeps_own_part == 0;
+        let (Some(own), true) = (self.own(self.transfer.recv, piece), is_needed) else { return Ok(()) };
         // SAFETY: see `run`.
         unsafe { moves.on_this_rank(self.slots(piece)[1], own, self.blocks[1], self.length(piece), None) }
     }
 
-    unsafe fn communicate(&self, piece: u64) -> Result<()> {
-        let Self { ref moves, collective, transfer, is_staged, .. } = *self;
+    unsafe fn communicate(&self, moves: &Moves<'_>, piece: u64) -> Result<()> {
+        let Self { collective, transfer, is_staged, .. } = *self;
         let (slots, length) = (self.slots(piece), self.length(piece));
         let places = [transfer.send, transfer.recv];
         let [from, to] =
@@ -129,34 +139,5 @@ impl<'a> Pipeline<'a> {
 
     fn length(&self, piece: u64) -> u64 {
         self.piece.min(self.transfer.bytes - piece * self.piece)
-    }
-}
-
-/// A push uses no peer's buffer, but a mistake should not wait for a larger call to show.
-fn describe(collective: Collective, plan: Plan, transfer: &Transfer, rank: u32) -> Description {
-    let &Transfer { send, recv, bytes, element, reduction, root, in_place } = transfer;
-    let drifts = in_place && matches!(collective, Collective::Gather | Collective::Scatter);
-    let spot = |side: usize| {
-        let place = [send, recv][side].filter(|_| shared_sides(collective)[side]);
-        place.map(|place| place.spot(drifts.then_some(u64::from(rank) * bytes))).unwrap_or_default()
-    };
-    // Complex numbers are told apart by their parts.
-    let element = reduction.map_or(element, |by| by.element);
-    let plain = Description::of(collective as u8, element, bytes);
-    Description {
-        operator: reduction.map_or(plain.operator, |by| if by.scalar.is_some() { PRE_MUL_SUM } else { by.op as u8 }),
-        algorithm: plan.algorithm as u8,
-        root: if collective.root_only() == [false; 2] { plain.root } else { root as u16 },
-        buffers: [0, 1].map(spot),
-        ..plain
-    }
-}
-
-/// Whether peers load from `send`, and store to `recv`, in a pull.
-fn shared_sides(collective: Collective) -> [bool; 2] {
-    match collective {
-        Collective::AllReduce => [true, true],
-        Collective::Reduce | Collective::ReduceScatter | Collective::Gather => [true, false],
-        Collective::Broadcast | Collective::AllGather | Collective::AllToAll | Collective::Scatter => [false, true],
     }
 }

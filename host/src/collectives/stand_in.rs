@@ -18,7 +18,7 @@ pub(super) unsafe fn collective(
     collective: Collective,
     transfer: Transfer,
 ) -> Result<()> {
-    let (Properties { rank: own, size, lsa_size, .. }, timeout) = (rank.properties, rank.timeout);
+    let Properties { rank: own, size, lsa_size, .. } = rank.properties;
     let stride = if scope == Scope::Rail { lsa_size } else { 1 };
     let Transfer { send, recv, bytes, reduction, root, .. } = transfer;
     // The ranks that send, or that receive, each with its place among those that take part.
@@ -41,8 +41,7 @@ pub(super) unsafe fn collective(
             post.send([own, peer], block);
         }
         let Some(recv) = recv else { return Ok(()) };
-        let blocks =
-            ranks(0).map(|(_, peer)| post.recv([peer, own], bytes, timeout, health)).collect::<Result<Vec<_>, _>>()?;
+        let blocks = ranks(0).map(|(_, peer)| post.recv([peer, own], bytes, health)).collect::<Result<Vec<_>, _>>()?;
         let result = reduction.map_or_else(|| Ok(blocks.concat()), |by| fold(by.op, by.element.name, &blocks))?;
         // SAFETY: see the module's contract.
         unsafe { write(recv, &result) };
@@ -51,16 +50,16 @@ pub(super) unsafe fn collective(
 }
 
 pub(super) unsafe fn exchange(rank: &Rank, cpu: &cpu::Device, messages: &[Message<'_>]) -> Result<()> {
-    let (own, timeout) = (rank.properties.rank, rank.timeout);
+    let own = rank.properties.rank;
     let mut messages: Vec<_> = messages.iter().map(|&(kind, transfer, _)| (kind, transfer)).collect();
     messages.sort_by_key(|&(kind, _)| kind == Kind::Recv);
     cpu.run(move |post, health| {
-        for &(_, Transfer { send, recv, bytes, root: peer, .. }) in &messages {
+        for &(_, Transfer { send, recv, bytes, root: peer, .. }) in messages.iter().filter(|_| health.check().is_ok()) {
             // SAFETY: see the module's contract.
             unsafe {
                 send.inspect(|&send| post.send([own, peer], read(send, bytes)));
                 if let Some(recv) = recv {
-                    write(recv, &post.recv([peer, own], bytes, timeout, health)?);
+                    write(recv, &post.recv([peer, own], bytes, health)?);
                 }
             }
         }

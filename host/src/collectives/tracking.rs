@@ -3,19 +3,33 @@
 use std::mem;
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtrMut, DeviceSlice, SyncOnDrop};
 
 use crate::Result;
 use crate::gpu::{self, Stream};
 
-/// The stream with which a call's buffers are ordered, if any is tracked. In a capture the caller orders them.
-pub(super) fn tracking_stream<'a>(
-    is_tracked: bool,
-    other: Option<Stream<'a>>,
-    own: Option<&'a CudaStream>,
-) -> Result<Option<&'a CudaStream>> {
-    other.or(own.map(Stream::Cudarc)).filter(|_| is_tracked).map_or(Ok(None), Stream::for_tracking)
+/// How a call's buffers are ordered.
+#[derive(Clone, Copy)]
+pub(super) struct Tracking<'a> {
+    stream: &'a CudaStream,
+    is_collective: bool,
 }
+
+impl<'a> Tracking<'a> {
+    /// `None` if no buffer is tracked, and in a capture, where the caller orders them.
+    pub fn of(
+        is_tracked: bool,
+        is_collective: bool,
+        other: Option<Stream<'a>>,
+        own: Option<&'a CudaStream>,
+    ) -> Result<Option<Self>> {
+        let stream = other.or(own.map(Stream::Cudarc)).filter(|_| is_tracked).map_or(Ok(None), Stream::for_tracking)?;
+        Ok(stream.map(|stream| Self { stream, is_collective }))
+    }
+}
+
+/// The address, and what records the use.
+type Acquired<'a> = Option<Result<(u64, SyncOnDrop<'a>)>>;
 
 /// cudarc's record of the streams that use some memory.
 pub(super) enum Tracker<'a> {
@@ -26,7 +40,7 @@ pub(super) enum Tracker<'a> {
 pub(super) trait Readable {
     /// `None` for a symmetric buffer that has lent no cudarc view, and so has no record.
     fn home(&self) -> Option<&Arc<CudaStream>>;
-    fn acquire<'a>(&'a self, stream: &'a CudaStream) -> Option<(u64, SyncOnDrop<'a>)>;
+    fn acquire<'a>(&'a self, gpu: &'a gpu::Device, tracking: Option<Tracking<'a>>) -> Acquired<'a>;
 }
 
 pub(super) trait Writable: Readable {
@@ -55,12 +69,13 @@ impl Tracker<'_> {
         }
     }
 
-    /// Tells the address, and has `stream` wait for the memory's other users. With no stream it orders nothing.
+    /// Tells the address, and has the call's stream wait for the memory's other users. With no `tracking` it orders nothing.
     pub fn acquire<'b>(
         &'b mut self,
         gpu: &'b gpu::Device,
-        stream: Option<&'b CudaStream>,
+        tracking: Option<Tracking<'b>>,
     ) -> Result<(u64, Option<InUse<'b>>)> {
+        let stream = tracking.map(|tracking| tracking.stream);
         // cudarc keeps no record until a `CudaContext` has made a stream.
         let is_ordered = |stream: &CudaStream| stream.context().is_managing_stream_synchronization();
         let home = self.home().filter(|home| stream.is_some_and(|call| !is_ordered(home) || !is_ordered(call)));
@@ -69,10 +84,9 @@ impl Tracker<'_> {
             gpu.check_stream(home)?;
             call.join(home)?;
         }
-        let asker = stream.unwrap_or(gpu.idle_stream());
         let acquired = match self {
-            Self::Read(memory) => memory.acquire(asker),
-            Self::Write(memory) => memory.acquire_mut(asker),
+            Self::Read(memory) => memory.acquire(gpu, tracking).transpose()?,
+            Self::Write(memory) => memory.acquire_mut(stream.unwrap_or(gpu.idle_stream())),
         };
         let Some((address, record)) = acquired else { return Ok((0, None)) };
         if stream.is_none() {
@@ -91,8 +105,11 @@ macro_rules! cudarc_memory {
                 Some(self.stream())
             }
 
-            fn acquire<'a>(&'a self, stream: &'a CudaStream) -> Option<(u64, SyncOnDrop<'a>)> {
-                Some(self.device_ptr(stream))
+            fn acquire<'a>(&'a self, gpu: &'a gpu::Device, tracking: Option<Tracking<'a>>) -> Acquired<'a> {
+                Some(match tracking {
+                    Some(Tracking { stream, is_collective }) => gpu.track_read(self.slice(..), stream, is_collective),
+                    None => Ok(self.slice(..).view_ptr(gpu.idle_stream())),
+                })
             }
         }
 
@@ -115,8 +132,8 @@ impl<T> Readable for OnceLock<CudaSlice<T>> {
         self.get()?.home()
     }
 
-    fn acquire<'a>(&'a self, stream: &'a CudaStream) -> Option<(u64, SyncOnDrop<'a>)> {
-        self.get()?.acquire(stream)
+    fn acquire<'a>(&'a self, gpu: &'a gpu::Device, tracking: Option<Tracking<'a>>) -> Acquired<'a> {
+        self.get()?.acquire(gpu, tracking)
     }
 }
 

@@ -5,12 +5,13 @@ mod post;
 mod stream;
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 pub(crate) use memory::Extent;
 use memory::{Memory, STRIDE_4G};
 use post::Post;
 pub use stream::Traffic;
-use stream::{Body, Chore, Stream};
+use stream::{Body, Job, Stream};
 use symfuse_kernels::abi;
 
 use crate::buffer::Registration;
@@ -19,6 +20,7 @@ use crate::error::require;
 use crate::health::Health;
 use crate::rank::{Lease, Rank};
 use crate::sync::lock;
+use crate::watchdog::{Watchdog, Watched};
 use crate::{Backend, Error, Grid, Properties, Requirements, Result};
 
 pub(crate) struct Device {
@@ -26,30 +28,38 @@ pub(crate) struct Device {
     post: Arc<Post>,
     /// The launches so far, while a graph is being captured.
     capture: Mutex<Option<Vec<Job>>>,
+    _watchdog: Arc<Watchdog>,
 }
 
-/// Enqueues recorded work again.
-pub(crate) type Job = Box<dyn Fn() -> Result<()> + Send + Sync>;
+/// Captured launches.
+pub(crate) struct Recording {
+    stream: Stream,
+    jobs: Arc<[Job]>,
+}
+
+impl Recording {
+    pub fn replay(&self) -> Result<()> {
+        self.stream.enqueue(self.jobs.clone())
+    }
+}
 
 impl Device {
-    pub fn open_all(ranks: u32, node_size: u32) -> Result<Vec<Self>> {
+    pub fn open_all(ranks: u32, node_size: u32, timeout: Duration) -> Result<Vec<Self>> {
         let (memory, post) = (Arc::new(Memory::new(ranks)?), Arc::<Post>::default());
-        (0..ranks)
-            .map(|rank| {
-                Ok(Self {
-                    stream: Stream::spawn(memory.clone(), rank, node_size)?,
-                    post: post.clone(),
-                    capture: Mutex::default(),
-                })
-            })
-            .collect()
+        let streams = (0..ranks).map(|rank| Stream::spawn(memory.clone(), rank, node_size, timeout));
+        let streams = streams.collect::<Result<Vec<_>>>()?;
+        let watched = streams.iter().map(|stream| Watched::new(stream.shared.health.clone(), None, false));
+        let watchdog = Arc::new(Watchdog::start(watched.collect())?);
+        let device =
+            |stream| Self { stream, post: post.clone(), capture: Mutex::default(), _watchdog: watchdog.clone() };
+        Ok(streams.into_iter().map(device).collect())
     }
 
     pub fn properties(&self) -> Properties {
-        let Stream { rank, node_size, .. } = self.stream;
+        let (rank, node_size) = (self.health().rank, self.stream.shared.node_size);
         Properties {
             rank,
-            size: self.stream.memory.ranks,
+            size: self.stream.shared.memory.ranks,
             lsa_rank: rank % node_size,
             lsa_size: node_size,
             device_api: true,
@@ -58,16 +68,20 @@ impl Device {
         }
     }
 
-    pub fn health(&self) -> Health<'_> {
-        self.stream.status.health()
+    pub fn health(&self) -> &Health {
+        &self.stream.shared.health
     }
 
-    pub fn check_health(&self) -> Result<()> {
-        self.stream.status.check_health()
+    pub fn state_address(&self) -> u64 {
+        self.stream.shared.state_address()
     }
 
     pub fn traffic(&self) -> Traffic {
-        *lock(&self.stream.status.traffic)
+        *lock(&self.stream.shared.traffic)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.stream.is_idle()
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -76,44 +90,41 @@ impl Device {
     }
 
     pub fn launch(&self, grid: Grid, body: Body) -> Result<()> {
-        let stream = self.stream.clone();
-        self.enqueue(Box::new(move || stream.launch(grid, body.clone())))
+        self.enqueue(Job::Kernel(grid, body))
     }
 
     /// Enqueues work that is no kernel. The stream keeps the windows alive for it.
-    pub fn run(&self, chore: impl Fn(&Post, Health<'_>) -> Result<(), String> + Send + Sync + 'static) -> Result<()> {
-        let (stream, post) = (self.stream.clone(), self.post.clone());
-        let status = stream.status.clone();
-        let chore: Chore = Arc::new(move || chore(&post, status.health()));
-        self.enqueue(Box::new(move || stream.run(chore.clone())))
+    pub fn run(&self, chore: impl Fn(&Post, &Health) -> Result<(), String> + Send + Sync + 'static) -> Result<()> {
+        let post = self.post.clone();
+        self.enqueue(Job::Chore(Box::new(move |health| chore(&post, health))))
     }
 
     fn enqueue(&self, job: Job) -> Result<()> {
-        match &mut *lock(&self.capture) {
-            Some(jobs) => jobs.push(job),
-            None => job()?,
+        if let Some(jobs) = &mut *lock(&self.capture) {
+            jobs.push(job);
+            return Ok(());
         }
-        Ok(())
+        self.stream.enqueue(Arc::new([job]))
     }
 
-    pub fn capture(&self, record: impl FnOnce() -> Result<()>) -> Result<Vec<Job>> {
+    pub fn capture(&self, record: impl FnOnce() -> Result<()>) -> Result<Recording> {
         *lock(&self.capture) = Some(Vec::new());
         let recorded = record();
         let jobs = lock(&self.capture).take().unwrap_or_default();
-        recorded.map(|()| jobs)
+        recorded.map(|()| Recording { stream: self.stream.clone(), jobs: jobs.into() })
     }
 
     /// Rank 0 allocates for all, and the others take a share in its extent.
     pub fn alloc_window(&self, rank: &Rank, bytes: u64) -> Result<Registration> {
-        let memory = &self.stream.memory;
-        let own = (self.stream.rank == 0).then(|| memory.allocate(bytes)).transpose();
+        let memory = &self.stream.shared.memory;
+        let own = (rank.properties.rank == 0).then(|| memory.allocate(bytes)).transpose();
         let start = own.as_ref().map(|own| own.as_ref().map_or(0, |extent| extent.range.start)).map_err(Clone::clone);
         let start = rank.gather("alloc", start)?[0];
         let shared = memory.live().into_iter().find(|extent| extent.range.start == start);
         let extent = rank.all_succeed("alloc", shared.ok_or(Error::RankFailed { rank: 0, call: "alloc" }))?;
 
         let window = abi::Window {
-            flat_base: self.stream.node_base() + start,
+            flat_base: self.stream.shared.node_base() + start,
             bytes,
             stride_4g: STRIDE_4G.into(),
             multicast_offset_4k: (start >> 12) as u32,
@@ -130,15 +141,14 @@ impl Device {
     }
 
     pub fn create_resources(&self, rank: &Rank, requirements: Requirements) -> Result<Resources> {
-        let ranks = self.stream.node_size;
+        let ranks = self.stream.shared.node_size;
         let Registration { window, _lease, .. } =
             self.alloc_window(rank, 4 * abi::barrier_words(requirements.barriers, ranks))?;
-        let multicast_base = abi::emulated_multicast_base(self.stream.node_base(), STRIDE_4G, ranks as u8);
+        let multicast_base = abi::emulated_multicast_base(self.stream.shared.node_base(), STRIDE_4G, ranks as u8);
         Ok(Resources {
             window,
             barrier_offset: 0,
             multicast_base: if requirements.multimem { multicast_base } else { 0 },
-            fault_sink: self.stream.status.sink_address(),
             nccl_bytes: None,
             _lease,
         })

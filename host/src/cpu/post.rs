@@ -2,13 +2,10 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::{Duration, Instant};
 
 use crate::health::Health;
 use crate::sync::lock;
-
-/// How often a receive looks for an abort.
-const BETWEEN_LOOKS: Duration = Duration::from_millis(5);
+use crate::wait::{BETWEEN_LOOKS, Wait};
 
 #[derive(Default)]
 pub struct Post {
@@ -23,17 +20,14 @@ impl Post {
         self.delivered.notify_all();
     }
 
-    pub fn recv(
-        &self,
-        route @ [sender, receiver]: [u32; 2],
-        bytes: u64,
-        timeout: Duration,
-        health: Health<'_>,
-    ) -> Result<Vec<u8>, String> {
-        let (start, mut messages) = (Instant::now(), lock(&self.messages));
-        while messages.get(&route).is_none_or(VecDeque::is_empty) && start.elapsed() < timeout && health.check().is_ok()
+    pub fn recv(&self, route @ [sender, receiver]: [u32; 2], bytes: u64, health: &Health) -> Result<Vec<u8>, String> {
+        let (wait, mut messages) = (Wait::new(health.timeout), lock(&self.messages));
+        while messages.get(&route).is_none_or(VecDeque::is_empty)
+            && wait.waited() < health.timeout
+            && health.check().is_ok()
         {
             messages = self.delivered.wait_timeout(messages, BETWEEN_LOOKS).unwrap_or_else(PoisonError::into_inner).0;
+            health.tell_long_wait(wait.waited(), sender);
         }
         match messages.get_mut(&route).and_then(VecDeque::pop_front) {
             Some(message) if message.len() as u64 == bytes => Ok(message),

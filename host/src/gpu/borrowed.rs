@@ -1,16 +1,18 @@
 //! A rank on another program's communicator, and the checks of that program's memory.
 
 use std::ffi::c_void;
-use std::mem;
+use std::ops::Range;
+use std::{env, io, mem};
 
 use bytemuck::Zeroable;
 use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute};
 use symfuse_kernels::abi;
 
-use super::{Device, check_sharing, driver};
+use super::{Device, Policy, Relaxed, Stream, check_sharing, driver, read_on};
 use crate::error::require;
 use crate::nccl::{Comm, FIRST_WITH_WINDOW_FLAGS, Nccl, WINDOW_FLAGS_OFFSET, WINDOW_GIN_ONLY};
-use crate::{Error, Options, Properties, Result};
+use crate::rank::Rank;
+use crate::{Error, Properties, Result, UniqueId};
 
 impl Device {
     /// `are_all` says that the handles are all the ranks of their communicator. It changes the current context.
@@ -18,10 +20,10 @@ impl Device {
     /// # Safety
     ///
     /// The handles are communicators of the process's NCCL, and outlive the result.
-    pub unsafe fn borrow(handles: &[*mut c_void], are_all: bool, options: &Options) -> Result<Vec<Self>> {
+    pub unsafe fn borrow(handles: &[*mut c_void], are_all: bool, policy: Policy) -> Result<Vec<Self>> {
         let nccl = Nccl::of_the_process()?;
         // SAFETY: the same contract.
-        let comms = handles.iter().map(|&handle| unsafe { Comm::borrow(nccl, handle, options.timeout) });
+        let comms = handles.iter().map(|&handle| unsafe { Comm::borrow(nccl, handle, policy.timeout) });
         let comms = comms.collect::<Result<Vec<_>>>()?;
         for (index, comm) in comms.iter().enumerate().filter(|_| are_all) {
             let (world, ranks) = (comm.teams().0, comms.len());
@@ -34,19 +36,42 @@ impl Device {
         }
         let devices = comms.iter().map(Comm::device).collect::<Result<Vec<_>>>()?;
         check_sharing(nccl, &devices)?;
-        Self::together(comms, devices.into_iter().map(driver::open).collect::<Result<_>>()?, options, false)
+        Self::together(comms, devices.into_iter().map(driver::open).collect::<Result<_>>()?, policy)
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        self.member().is_borrowed
+    }
+
+    /// Gives NCCL's kernels between nodes a communicator that is not the program's. All ranks call it together.
+    pub fn duplicate(&self, rank: &Rank) -> Result<()> {
+        let connection = &self.member().connection;
+        // NCCL_COMM_ID makes every new id the one address, which need not be that of this communicator's rank 0.
+        // A split does as well, unless it shares its parent's resources.
+        let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty() && value != "0");
+        let will_split = is_set("NCCL_COMM_ID") && !is_set("NCCL_COMM_SPLIT_SHARE_RESOURCES");
+        if rank.gather("join", Ok(will_split.into()))?[0] != 0 {
+            return connection.extend(|comm| comm.duplicate(None));
+        }
+        let own =
+            if rank.properties.rank == 0 { UniqueId::of(connection.nccl) } else { Ok(UniqueId::from_bytes([0; 128])) };
+        let mut words: [u64; 16] = bytemuck::must_cast(rank.all_succeed("join", own)?.to_bytes());
+        for word in &mut words {
+            *word = rank.gather("join", Ok(*word))?[0];
+        }
+        connection.extend(|comm| comm.duplicate(Some(UniqueId::from_bytes(bytemuck::must_cast(words)))))
     }
 
     /// Never touches the communicator again, and frees nothing: that would wait for NCCL's kernels.
     pub fn give_up(self, cause: &Error) {
-        self.member().aborted.get_or_init(|| cause.clone());
+        self.member().connection.abandon(cause);
         mem::forget(self);
     }
 
     /// Fails if NCCL's own work has, on the communicator or on the parts that its owner cannot ask.
     pub fn check_nccl(&self) -> Result<()> {
         let _context = self.enter()?;
-        self.member().with_comm(|comm| comm.check_state())
+        self.member().with_comm(Comm::check_state)
     }
 
     /// Waits for every kernel on the GPU.
@@ -54,7 +79,7 @@ impl Device {
         self.member().quiesce()
     }
 
-    /// Reads a window of the borrowed communicator.
+    /// Reads a window of the borrowed communicator, and tells how far into its allocation it starts.
     ///
     /// # Safety
     ///
@@ -64,9 +89,10 @@ impl Device {
         properties: &Properties,
         (address, bytes): (u64, u64),
         handle: u64,
-    ) -> Result<abi::Window> {
+    ) -> Result<(abi::Window, u64)> {
+        let _mode = Relaxed::begin()?;
         self.check_address("`window`", handle)?;
-        self.place_in_allocation(address, bytes)?;
+        let (offset, _) = self.place_in_allocation(address, bytes)?;
         // SAFETY: the same contract.
         let registered = self.member().with_comm(|comm| unsafe { comm.window_address(handle) })?.unwrap_or(address);
         require!(
@@ -74,11 +100,13 @@ impl Device {
             "`memory` is {address:#x} and the window was registered at {registered:#x}; pass that address"
         );
         let (mut raw, mut flags) = ([abi::NcclWindow::zeroed()], [0u32]);
+        // The rank's own stream may be waiting for a peer.
+        let stream = self.context().new_stream()?;
         // SAFETY: a window's handle is the device address of this struct, which goes on in every version.
-        unsafe { self.read(handle, &mut raw).and(self.read(handle + WINDOW_FLAGS_OFFSET, &mut flags)) }?;
+        unsafe { read_on(&stream, handle, &mut raw).and(read_on(&stream, handle + WINDOW_FLAGS_OFFSET, &mut flags)) }?;
         let ([raw], [flags]) = (raw, flags);
         require!(
-            self.member().nccl.version < FIRST_WITH_WINDOW_FLAGS || flags & WINDOW_GIN_ONLY == 0,
+            self.nccl_version() < FIRST_WITH_WINDOW_FLAGS || flags & WINDOW_GIN_ONLY == 0,
             "`window` is not mapped on the peers; register it without NCCL_WIN_GIN_ONLY"
         );
         require!(
@@ -87,19 +115,12 @@ impl Device {
             raw.world_rank,
             properties.rank,
         );
-        Ok(abi::Window::new(raw, bytes, properties.lsa_size))
+        Ok((abi::Window::new(raw, bytes, properties.lsa_size), offset))
     }
 
     /// Refuses an address that would fault in a kernel, which would end the whole context.
-    pub fn check_address(&self, name: &str, address: u64) -> Result<()> {
-        let (mut kind, mut device) = (0u32, 0i32);
-        let mut wanted = [
-            CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-        ];
-        let mut answers = [(&raw mut kind).cast(), (&raw mut device).cast()];
-        // SAFETY: the answers have the attributes' types. An unknown address gives a kind of zero.
-        unsafe { sys::cuPointerGetAttributes(2, wanted.as_mut_ptr(), answers.as_mut_ptr(), address) }.result()?;
+    fn check_address(&self, name: &str, address: u64) -> Result<()> {
+        let Mapping { kind, device, .. } = Mapping::at(address)?;
         require!(kind != 0, "{name} reaches {address:#x}, which is not CUDA memory; check the pointer and the count");
         let own = self.context().ordinal();
         require!(
@@ -108,4 +129,46 @@ impl Device {
         );
         Ok(())
     }
+
+    /// The same for a buffer of a call on `stream`.
+    pub fn check_buffer(&self, name: &str, addresses: Range<u64>, stream: Stream<'_>) -> Result<()> {
+        let checked = self.check_address(name, addresses.start);
+        // What a graph allocates is mapped only when it is launched. Until then CUDA keeps the addresses
+        // from the host, which tells them from the commonest mistake.
+        if checked.is_err() && Mapping::at(addresses.start)?.kind == 0 && !is_readable_on_host(addresses.start) {
+            let _context = self.enter()?;
+            return if stream.is_capturing()? { Ok(()) } else { checked };
+        }
+        checked.and_then(|()| self.check_address(name, addresses.end - 1))
+    }
+}
+
+/// What the driver has mapped at an address. All is zero where it knows of nothing.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Mapping {
+    kind: u32,
+    device: i32,
+    /// No later mapping has the same, even at the same address.
+    id: u64,
+}
+
+impl Mapping {
+    pub fn at(address: u64) -> Result<Self> {
+        let mut found = Self::default();
+        let mut wanted = [
+            CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        ];
+        let mut answers = [(&raw mut found.kind).cast(), (&raw mut found.device).cast(), (&raw mut found.id).cast()];
+        // SAFETY: the answers have the attributes' types.
+        unsafe { sys::cuPointerGetAttributes(3, wanted.as_mut_ptr(), answers.as_mut_ptr(), address) }.result()?;
+        Ok(found)
+    }
+}
+
+fn is_readable_on_host(address: u64) -> bool {
+    // SAFETY: the kernel reads the address as a path, and reports one that it cannot read.
+    let status = unsafe { libc::access(address as *const _, libc::F_OK) };
+    status == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
 }

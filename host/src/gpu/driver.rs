@@ -85,18 +85,26 @@ fn describe(ordinal: i32) -> Result<GpuInfo> {
     })
 }
 
+/// Calls a driver function that cudarc binds for some CUDA versions only. Each argument is followed by its type.
+macro_rules! by_name {
+    ($function:ident($($argument:expr => $type:ty),*)) => {{
+        use cudarc::driver::sys::{CUresult, culib};
+        let function = culib().get::<unsafe extern "C" fn($($type),*) -> CUresult>(stringify!($function));
+        function.map_or(CUresult::CUDA_ERROR_NOT_FOUND, |function| function($($argument),*)).result()
+    }};
+}
+
+pub(super) use by_name;
+
 /// Asks by number, because cudarc's bindings lack this attribute when a program picks CUDA 12.0.
 fn supports_multicast(device: sys::CUdevice) -> bool {
     const MULTICAST_SUPPORTED: u32 = 132;
-    type GetAttribute = unsafe extern "C" fn(*mut i32, u32, sys::CUdevice) -> u32;
     let mut value = 0;
     // SAFETY: the driver is loaded, and this is the function's signature.
     let status = unsafe {
-        sys::culib()
-            .get::<GetAttribute>("cuDeviceGetAttribute")
-            .map(|get| get(&raw mut value, MULTICAST_SUPPORTED, device))
+        by_name!(cuDeviceGetAttribute(&raw mut value => *mut i32, MULTICAST_SUPPORTED => u32, device => sys::CUdevice))
     };
-    matches!(status, Ok(0)) && value != 0
+    status.is_ok() && value != 0
 }
 
 pub(super) fn open(device: usize) -> Result<(Arc<CudaContext>, GpuInfo)> {

@@ -9,8 +9,8 @@ use cudarc::driver::sys::{self, CUfunction_attribute, CUjit_option};
 use cudarc::driver::{CudaContext, result};
 use symfuse_kernels::abi::FAULT_SINK_SYMBOL;
 
-use super::Stream;
 use super::member::Member;
+use super::{Relaxed, Stream};
 use crate::ptx::awaits_earlier_kernels;
 use crate::{Error, Grid, Result, Version, driver_version};
 
@@ -58,17 +58,17 @@ impl Entry {
                 return Ok(entry);
             }
             let (variable, _) = result::module::get_global(entry.module, FAULT_SINK_SYMBOL.to_owned())?;
-            let address = [member.sink.address];
-            // A capture on another stream of this thread would forbid the wait.
-            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-            sys::cuThreadExchangeStreamCaptureMode(&raw mut mode).result()?;
-            let copied = result::memcpy_htod_async(variable, &address, stream.cu_stream()).and(stream.synchronize());
-            sys::cuThreadExchangeStreamCaptureMode(&raw mut mode).result().and(copied)?;
+            let (address, _mode) = ([member.state.address], Relaxed::begin()?);
+            result::memcpy_htod_async(variable, &address, stream.cu_stream()).and(stream.synchronize())?;
         }
         Ok(entry)
     }
 
     pub fn resident_blocks(&self, threads: u32, shared_bytes: u32) -> Result<u32> {
+        Ok(self.blocks_per_multiprocessor(threads, shared_bytes)? * self.multiprocessors / self.ranks_on_device)
+    }
+
+    pub fn blocks_per_multiprocessor(&self, threads: u32, shared_bytes: u32) -> Result<u32> {
         let (last, block) = (self.last_residency.load(Ordering::Relaxed), u64::from(shared_bytes << 11 | threads));
         if last >> 32 == block {
             return Ok(last as u32);
@@ -78,7 +78,7 @@ impl Entry {
         let per_multiprocessor = unsafe {
             result::occupancy::max_active_block_per_multiprocessor(self.function, threads as i32, shared_bytes as usize)
         }?;
-        let blocks = per_multiprocessor.unsigned_abs() * self.multiprocessors / self.ranks_on_device;
+        let blocks = per_multiprocessor.unsigned_abs();
         self.last_residency.store(block << 32 | u64::from(blocks), Ordering::Relaxed);
         Ok(blocks)
     }

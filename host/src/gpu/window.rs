@@ -7,8 +7,8 @@ use bytemuck::Zeroable;
 use cudarc::driver::{result, sys};
 use symfuse_kernels::abi;
 
-use super::Device;
 use super::member::Resource;
+use super::{Device, Relaxed};
 use crate::buffer::Registration;
 use crate::dev_comm::Resources;
 use crate::error::require;
@@ -26,7 +26,7 @@ pub(crate) struct Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.device.member().retire(self.resources.drain(..).rev());
+        self.device.member().retire(self.resources.drain(..).rev(), self.device.clique.members.len() == 1);
     }
 }
 
@@ -36,6 +36,7 @@ impl Device {
     }
 
     pub fn alloc_window(&self, rank: &Rank, bytes: u64) -> Result<Registration> {
+        let _mode = Relaxed::begin()?;
         let (lease, address) = rank.all_succeed("alloc", self.alloc_zeroed(bytes))?;
         // SAFETY: the lease frees the memory only after the window.
         unsafe { self.register_in(lease, rank, address, bytes) }
@@ -47,7 +48,7 @@ impl Device {
         require!(bytes <= free as u64, "cannot allocate {bytes} bytes: the GPU has {free} free; ask for less");
         // NCCL refuses an empty window.
         let bytes = bytes.max(1) as usize;
-        let address = member.nccl.alloc(bytes)?;
+        let address = member.connection.nccl.alloc(bytes)?;
         let lease = self.lease([Resource::Memory(address)]);
         // SAFETY: the memory is new, and has that many bytes.
         unsafe { result::memset_d8_async(address, 0, bytes, stream.cu_stream()) }?;
@@ -59,10 +60,11 @@ impl Device {
     ///
     /// The memory outlives the registration and its kernels.
     pub unsafe fn register_window(&self, rank: &Rank, address: u64, bytes: u64) -> Result<Registration> {
+        let _mode = Relaxed::begin()?;
         // Each rank applies its own offset to its peers' allocations, and NCCL does not compare them.
         let (offset, size) = rank.all_succeed("register", self.place_in_allocation(address, bytes))?;
         rank.agree("register", "the offset into the allocation", Ok(offset))?;
-        if self.member().nccl.version < Version::new(2, 30, 7) {
+        if self.nccl_version() < Version::new(2, 30, 7) {
             rank.agree("register", "the size of the whole allocation", Ok(size))?;
         }
         // SAFETY: the same contract.
@@ -130,7 +132,7 @@ impl Device {
     }
 
     pub fn create_resources(&self, properties: &Properties, requirements: Requirements) -> Result<Resources> {
-        let Requirements { barriers, multimem, headers, .. } = requirements;
+        let (Requirements { barriers, multimem, headers, .. }, _mode) = (requirements, Relaxed::begin()?);
         // Without any resource there would be no window to tell the ranks.
         let barriers = barriers.max(1);
         let raw = self.member().with_comm(|comm| comm.create_dev_comm(headers, barriers, multimem))?;
@@ -154,7 +156,6 @@ impl Device {
             window,
             barrier_offset: fields.barrier_offset,
             multicast_base: if multimem { fields.multicast_base } else { 0 },
-            fault_sink: self.member().sink.address,
             nccl_bytes,
             _lease: rank::Lease::Gpu(lease),
         })
@@ -171,6 +172,6 @@ impl Device {
     }
 
     fn unexpected(&self, what: &'static str) -> Error {
-        Error::UnknownLayout { version: self.member().nccl.version, what }
+        Error::UnknownLayout { version: self.nccl_version(), what }
     }
 }

@@ -12,19 +12,75 @@ use super::loan::Loan;
 use super::{Nccl, UniqueId, Version, call, sys};
 use crate::Result;
 
-/// A communicator handle. Its owner ends it with [`destroy`](Self::destroy) or [`abort`](Self::abort).
+/// A communicator, and those that symfuse has made from it.
 pub(crate) struct Comm {
     pub nccl: &'static Nccl,
+    /// All ranks.
     pub handle: sys::Comm,
     /// If it spans nodes, this rank's node and then its rail. NCCL has windows across nodes only with
     /// GPU-initiated networking, so the node's communicator has them.
     pub(super) parts: Vec<sys::Comm>,
-    /// Set if `handle` is another program's, which ends it.
+    /// Set if it began as another program's.
     pub loan: Option<Loan>,
 }
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time; the owner keeps it in a mutex.
 unsafe impl Send for Comm {}
+
+/// Communicators that are symfuse's to end. No other program's is ever among them.
+pub(crate) struct Handles(Vec<sys::Comm>);
+
+// SAFETY: NCCL lets any thread end a communicator.
+unsafe impl Send for Handles {}
+
+impl Handles {
+    pub const NONE: Self = Self(Vec::new());
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn and(mut self, others: Self) -> Self {
+        self.0.extend(others.0);
+        self
+    }
+
+    /// Waits for their other ranks on this machine.
+    ///
+    /// # Safety
+    ///
+    /// They are live, and nothing uses them from now on.
+    pub unsafe fn destroy(self, nccl: &Nccl) -> Result<()> {
+        // SAFETY: the same contract.
+        self.0.into_iter().try_for_each(|handle| unsafe { call!(nccl, ncclCommDestroy(handle)) })
+    }
+
+    /// Ends NCCL's own kernels and waits for no rank. It frees them once no graph holds those kernels.
+    ///
+    /// # Safety
+    ///
+    /// As for [`destroy`](Self::destroy).
+    pub unsafe fn abort(self, nccl: &Nccl) -> Result<()> {
+        // SAFETY: the same contract.
+        self.all_at_once(nccl, |handle| unsafe { call!(nccl, ncclCommAbort(handle)) })
+    }
+
+    /// Ends NCCL's own kernels and the calls that other threads are in, and leaves the windows mapped.
+    ///
+    /// # Safety
+    ///
+    /// They are live.
+    pub unsafe fn revoke(&self, nccl: &Nccl) -> Result<()> {
+        // SAFETY: the same contract.
+        self.all_at_once(nccl, |handle| unsafe { call!(nccl, ncclCommRevoke(handle, 0)) })
+    }
+
+    /// One at a time, each would wait for the others' kernels.
+    fn all_at_once(&self, nccl: &Nccl, end: impl Fn(sys::Comm) -> Result<()>) -> Result<()> {
+        let end_all = || self.0.iter().copied().try_for_each(end);
+        if self.0.len() > 1 { nccl.grouped(end_all) } else { end_all() }
+    }
+}
 
 impl Comm {
     pub(super) fn new(nccl: &'static Nccl, handle: sys::Comm) -> Self {
@@ -48,17 +104,20 @@ impl Comm {
     /// All ranks call it together.
     pub fn split_by_node(&mut self, rank: u32, ranks_per_node: u32) -> Result<()> {
         for colour in [rank / ranks_per_node, rank % ranks_per_node] {
-            let handle = AtomicPtr::default();
-            let [colour, rank] = [colour, rank].map(|number| number as c_int);
-            // SAFETY: the parent is live, `handle` outlives the call, and no config means the parent's.
-            let status =
-                unsafe { (self.nccl.functions.ncclCommSplit)(self.handle, colour, rank, handle.as_ptr(), ptr::null()) };
-            self.finish_when("ncclCommSplit", status, || !handle.load(Ordering::Acquire).is_null())?;
-            self.parts.push(handle.into_inner());
-            // A non-blocking parent's parts are non-blocking too.
+            self.parts.push(self.split(colour, rank)?);
+            // NCCL_COMM_BLOCKING=0 makes the parts non-blocking too.
             self.finish("ncclCommSplit", 0)?;
         }
         Ok(())
+    }
+
+    pub(super) fn split(&self, colour: u32, rank: u32) -> Result<sys::Comm> {
+        let (handle, [colour, rank]) = (AtomicPtr::default(), [colour, rank].map(|number| number as c_int));
+        // SAFETY: the parent is live, `handle` outlives the call, and no config means the parent's.
+        let status =
+            unsafe { (self.nccl.functions.ncclCommSplit)(self.handle, colour, rank, handle.as_ptr(), ptr::null()) };
+        self.finish_when("ncclCommSplit", status, || !handle.load(Ordering::Acquire).is_null())?;
+        Ok(handle.into_inner())
     }
 
     fn node(&self) -> sys::Comm {
@@ -70,32 +129,19 @@ impl Comm {
         *self.parts.last().unwrap_or(&self.handle)
     }
 
-    /// The handles that are ended with it.
-    fn owned(&self) -> impl Iterator<Item = sys::Comm> {
-        self.parts.iter().copied().chain(self.loan.is_none().then_some(self.handle))
+    pub fn spans_nodes(&self) -> bool {
+        !self.parts.is_empty()
     }
 
-    /// Has NCCL run what `calls` enqueue side by side.
-    pub fn grouped(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
-        // SAFETY: the group ends on the thread that starts it.
-        unsafe {
-            call!(self.nccl, ncclGroupStart())?;
-            calls().and(call!(self.nccl, ncclGroupEnd()))
-        }
+    /// Those of its own on which NCCL's kernels run.
+    pub fn with_kernels(&self) -> Handles {
+        let is_own = self.loan.as_ref().is_none_or(|loan| loan.handle != self.handle);
+        Handles(self.parts.iter().skip(1).copied().chain(is_own.then_some(self.handle)).collect())
     }
 
-    /// Waits for the node's other ranks.
-    pub fn destroy(self) -> Result<()> {
-        // SAFETY: the handles are live, and are consumed here.
-        self.owned().try_for_each(|handle| unsafe { call!(self.nccl, ncclCommDestroy(handle)) })
-    }
-
-    /// Waits for nobody, and ends NCCL's own kernels.
-    pub fn abort(self) -> Result<()> {
-        // SAFETY: the handles are live, and are consumed here.
-        let abort = || self.owned().try_for_each(|handle| unsafe { call!(self.nccl, ncclCommAbort(handle)) });
-        // One at a time, each would wait for the others' kernels.
-        if self.parts.is_empty() { abort() } else { self.grouped(abort) }
+    /// Its other one, if it spans nodes.
+    pub fn with_windows_only(&self) -> Handles {
+        Handles(self.parts.iter().take(1).copied().collect())
     }
 
     /// The world team and the LSA team.

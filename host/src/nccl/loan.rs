@@ -1,15 +1,19 @@
 //! A communicator that another program owns. It may be non-blocking, and only its owner can abort it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Comm, Nccl, call, sys};
+use super::{Comm, Nccl, UniqueId, call, sys};
 use crate::{Error, Result};
 
 pub(crate) struct Loan {
+    pub(super) handle: sys::Comm,
     /// Once it is set, the owner may abort the communicator at any time.
     pub given_up: Arc<OnceLock<Error>>,
+    /// Whether that is because nobody waits for its set-up any more.
+    pub is_abandoned: Arc<AtomicBool>,
     timeout: Duration,
 }
 
@@ -18,9 +22,21 @@ impl Comm {
     ///
     /// `handle` is a communicator of `nccl`, and stays live while the result is used.
     pub unsafe fn borrow(nccl: &'static Nccl, handle: sys::Comm, timeout: Duration) -> Result<Self> {
-        let comm = Self { loan: Some(Loan { given_up: Arc::default(), timeout }), ..Self::new(nccl, handle) };
+        let loan = Loan { handle, given_up: Arc::default(), is_abandoned: Arc::default(), timeout };
+        let comm = Self { loan: Some(loan), ..Self::new(nccl, handle) };
         comm.finish("the communicator's last call", 0)?;
         Ok(comm)
+    }
+
+    /// Goes on with a new communicator of the same ranks, which is symfuse's to abort. With no `id`
+    /// it is a split, which under `splitShare` has its parent's abort flag. All ranks call it together.
+    pub fn duplicate(&mut self, id: Option<UniqueId>) -> Result<()> {
+        let world = self.teams().0;
+        self.handle = match id {
+            Some(id) => Self::init_rank(self.nccl, id, world.rank() as i32, world.size() as i32)?.handle,
+            None => self.split(0, world.rank())?,
+        };
+        self.finish("ncclCommInitRank", 0)
     }
 
     /// The CUDA device's ordinal.
@@ -40,7 +56,9 @@ impl Comm {
         let Some(query) = self.nccl.functions.ncclWinGetUserPtr else { return Ok(None) };
         let mut address = 0;
         // SAFETY: both are live, and `address` is writable.
-        self.nccl.check("ncclWinGetUserPtr", unsafe { query(self.handle, window, &raw mut address) })?;
+        self.nccl.check("ncclWinGetUserPtr", unsafe {
+            query(self.loan.as_ref().map_or(self.handle, |loan| loan.handle), window, &raw mut address)
+        })?;
         Ok(Some(address))
     }
 
@@ -59,14 +77,17 @@ impl Comm {
         let look = || Some(self.state()).filter(|&state| state != 0 || is_written()).unwrap_or(sys::IN_PROGRESS);
         // Several set-up calls report success as soon as they have begun.
         let (mut status, mut start) = (if status == 0 && self.loan.is_some() { look() } else { status }, None);
-        while let (sys::IN_PROGRESS, Some(Loan { given_up, timeout })) = (status, &self.loan) {
+        while let (sys::IN_PROGRESS, Some(Loan { given_up, is_abandoned, timeout, .. })) = (status, &self.loan) {
             if start.get_or_insert_with(Instant::now).elapsed() > *timeout {
                 return Err(given_up.get_or_init(|| Error::RanksLate { call, waited: *timeout }).clone());
             }
             thread::sleep(Duration::from_micros(20));
-            // This is a set-up thread that nobody waits for any more, and NCCL may still write to its stack.
-            while given_up.get().is_some() {
-                thread::park();
+            if let Some(cause) = given_up.get() {
+                // NCCL may still write to a set-up thread's stack.
+                while is_abandoned.load(Ordering::Relaxed) {
+                    thread::park();
+                }
+                return Err(cause.clone());
             }
             status = look();
         }

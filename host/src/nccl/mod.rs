@@ -12,7 +12,7 @@ use std::ffi::{CStr, OsString, c_int};
 use std::fmt;
 use std::sync::{Mutex, OnceLock};
 
-pub(crate) use comm::Comm;
+pub(crate) use comm::{Comm, Handles};
 pub(crate) use layout::{DevCommFields, FIRST_WITH_WINDOW_FLAGS, RawDevComm, WINDOW_FLAGS_OFFSET, WINDOW_GIN_ONLY};
 use libloading::Library;
 use libloading::os::unix;
@@ -44,7 +44,10 @@ impl UniqueId {
     ///
     /// If NCCL is missing or finds no network interface.
     pub fn new(options: &Options) -> Result<Self> {
-        let nccl = Nccl::load(options)?;
+        Self::of(Nccl::load(options)?)
+    }
+
+    pub(crate) fn of(nccl: &Nccl) -> Result<Self> {
         let mut id = sys::UniqueId([0; 128]);
         // SAFETY: `id` is writable.
         unsafe { call!(nccl, ncclGetUniqueId(&raw mut id)) }?;
@@ -144,6 +147,15 @@ impl Nccl {
                 .map(|text| CStr::from_ptr(text).to_string_lossy())
         };
         Err(Error::Nccl { call, message: format!("{kind}. {detail}").trim().to_owned() })
+    }
+
+    /// Has NCCL run what `calls` enqueue side by side.
+    pub fn grouped(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: the group ends on the thread that starts it.
+        unsafe {
+            call!(self, ncclGroupStart())?;
+            calls().and(call!(self, ncclGroupEnd()))
+        }
     }
 
     /// Allocates on the current device.

@@ -55,6 +55,7 @@ functions! {
         fn ncclCommSplit(Comm, c_int, c_int, *mut Comm, *const c_void) -> Status;
         fn ncclCommDestroy(Comm) -> Status;
         fn ncclCommAbort(Comm) -> Status;
+        fn ncclCommRevoke(Comm, c_int) -> Status;
         fn ncclCommCuDevice(Comm, *mut c_int) -> Status;
         fn ncclCommGetAsyncError(Comm, *mut Status) -> Status;
         fn ncclTeamWorld(Comm) -> Team;

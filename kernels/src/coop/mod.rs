@@ -5,8 +5,8 @@ mod reduce;
 use bytemuck::Pod;
 
 use crate::arch::thread;
-use crate::checks;
 use crate::fault::FaultKind;
+use crate::{Timeout, checks};
 
 const WARP_THREADS: u32 = 32;
 
@@ -35,6 +35,21 @@ pub trait Coop: Group {
     ///
     /// Every thread of the group makes the call.
     unsafe fn sync_all(self, vote: bool) -> bool;
+
+    /// Like [`sync`](Self::sync), and gives every thread the same outcome.
+    ///
+    /// # Errors
+    ///
+    /// [`Timeout`] if any thread has brought one.
+    ///
+    /// # Safety
+    ///
+    /// Every thread of the group makes the call.
+    #[inline(always)]
+    unsafe fn all_ok(self, outcome: Result<(), Timeout>) -> Result<(), Timeout> {
+        // SAFETY: the same contract.
+        if unsafe { self.sync_all(outcome.is_ok()) } { Ok(()) } else { Err(Timeout) }
+    }
 
     /// Combines one value of up to 8 bytes from each thread, and gives all threads the result.
     ///

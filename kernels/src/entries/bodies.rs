@@ -13,8 +13,8 @@ use crate::op::Fold;
 use crate::pack::Pack;
 use crate::pointer::GlobalPtr;
 use crate::reduce_copy::{Turn, reduce_copy};
-use crate::{Block, Coop, DevComm, Element, LsaBarrier, Mailbox, Op, Sum, SumOver, SymPtr, Team, Timeout};
-use crate::{await_earlier_kernels, from_fn};
+use crate::{Block, Coop, DevComm, Element, LsaBarrier, Mailbox, Op, Sum, SymPtr, Team, Timeout};
+use crate::{await_earlier_kernels, fault, from_fn};
 
 /// The result goes to `to` on every rank, not only on this one.
 pub const TO_ALL: u32 = 1;
@@ -22,6 +22,9 @@ pub const TO_ALL: u32 = 1;
 pub const SHARED: u32 = 2;
 /// A copy touches peers' memory, so it runs between barriers.
 pub const FENCED: u32 = 4;
+
+/// From this bit of a pull's flags on, if not zero: what an average divides by, in place of the number of ranks.
+pub const DIVISOR_SHIFT: u32 = 8;
 
 /// In place of a rank: all of them.
 pub const EVERY_RANK: u32 = u32::MAX;
@@ -78,6 +81,24 @@ fn receivers(comm: &DevComm, flags: u32) -> Team {
     if flags & TO_ALL != 0 { comm.lsa_team() } else { Team::new(1, 0, 1) }
 }
 
+/// A step with no peer may end a call whose earlier steps have failed, and must then fail too.
+#[inline(always)]
+unsafe fn earlier_failures(comm: &DevComm) -> u32 {
+    // SAFETY: `comm` is live.
+    if comm.0.signature.output.bytes == 0 { 0 } else { unsafe { fault::failures(comm.0.fault_sink) } }
+}
+
+/// The whole block is here. None of its stores may follow the poison.
+#[inline(always)]
+unsafe fn end_after(failures: u32) -> Result<(), Timeout> {
+    if failures == 0 {
+        return Ok(());
+    }
+    // SAFETY: earlier kernels counted the failures, so all threads have the same.
+    unsafe { Block::this().sync() };
+    Err(Timeout)
+}
+
 impl Pull {
     #[inline(always)]
     pub(super) unsafe fn run<T: Element>(
@@ -93,6 +114,7 @@ impl Pull {
             await_earlier_kernels(comm);
             let barrier = LsaBarrier::open(block, comm, Block::this().index());
             between_barriers(
+                comm,
                 barrier,
                 #[inline(always)]
                 || reduce_copy(block, turn, from, to, op, self.count),
@@ -161,10 +183,12 @@ impl Parts {
             );
             await_earlier_kernels(comm);
             if self.flags & FENCED == 0 {
+                let failures = earlier_failures(comm);
                 work(());
-                return Ok(());
+                return end_after(failures);
             }
             between_barriers(
+                comm,
                 LsaBarrier::open(block, comm, block.index()),
                 #[inline(always)]
                 || work(()),
@@ -179,14 +203,15 @@ impl Parts {
         unsafe { self.map::<T>(Block::this().unroll::<8>(), comm, Times(Pack::splat(scalar, T::BYTES))) }
     }
 
-    /// Divides as an average does, on this rank.
+    /// Divides as an average does, on this rank. The high half of `divisor` is what floats have been divided by already.
     #[inline(always)]
     pub(super) unsafe fn divide<T: Element>(self, comm: &DevComm, divisor: u64) -> Result<(), Timeout>
     where
-        SumOver: Fold<T>,
+        Over: Fold<T>,
     {
+        let over = Over { whole: sum_over(divisor as u32), so_far: ((divisor >> 32) as u32).max(1) };
         // SAFETY: see the module's contract.
-        unsafe { self.map::<T>(Block::this().unroll::<2>(), comm, Over(sum_over(divisor as u32))) }
+        unsafe { self.map::<T>(Block::this().unroll::<2>(), comm, over) }
     }
 
     /// `op` uses its first source only. With one source it would not run, and the cache serves the second load.
@@ -195,6 +220,7 @@ impl Parts {
         // SAFETY: see the module's contract.
         unsafe {
             await_earlier_kernels(comm);
+            let failures = earlier_failures(comm);
             self.for_own_parts::<T>(
                 comm,
                 #[inline(always)]
@@ -202,8 +228,8 @@ impl Parts {
                     reduce_copy(block, turn, from_fn(2, |_| from), GlobalPtr::<T>::new(to.local() as u64), op, count);
                 },
             );
+            end_after(failures)
         }
-        Ok(())
     }
 
     /// The blocks are dealt out to the parts, so that all parts move at once. Each rank starts at its own.

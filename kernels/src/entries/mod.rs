@@ -4,10 +4,14 @@
 
 mod bodies;
 mod constants;
+mod control;
 #[cfg(not(target_arch = "nvptx64"))]
 mod on_host;
 
-pub use self::bodies::{EVERY_RANK, FENCED, Parts, Pull, Push, SHARED, TO_ALL};
+pub use self::bodies::{DIVISOR_SHIFT, EVERY_RANK, FENCED, Parts, Pull, Push, SHARED, TO_ALL};
+pub use self::control::Step;
+#[cfg(not(target_arch = "nvptx64"))]
+pub use self::control::symfuse_control;
 #[cfg(not(target_arch = "nvptx64"))]
 pub use self::on_host::fold_on_host;
 #[cfg(not(target_arch = "nvptx64"))]
@@ -51,10 +55,10 @@ macro_rules! operators {
             use super::*;
 
             entries!(PULL: (Pull,), concat!("pull_", $name), $types, (comm: DevComm, pull: Pull) =>
-                pull.run::<T>(Block::this().unroll::<{ $unroll }>(), &comm, $op(&comm))
+                pull.run::<T>(Block::this().unroll::<{ $unroll }>(), &comm, $op(&comm, pull.flags))
             );
             entries!(PUSH: (Push,), concat!("push_", $name), $types, (comm: DevComm, push: Push) =>
-                push.reduce::<T>(Block::this().unroll::<{ $unroll }>(), &comm, $op(&comm))
+                push.reduce::<T>(Block::this().unroll::<{ $unroll }>(), &comm, $op(&comm, 0))
             );
         })*
 
@@ -69,20 +73,20 @@ macro_rules! operators {
 }
 
 #[inline(always)]
-fn average(comm: &DevComm) -> SumOver {
-    constants::sum_over(comm.lsa_team().size())
+fn average(comm: &DevComm, flags: u32) -> SumOver {
+    constants::sum_over(comm.lsa_team().size().max(flags >> DIVISOR_SHIFT))
 }
 
 // Signed sums and products have the bits of unsigned ones, and use their entries. Converting fp8 in
 // software leaves too few registers for the default unroll, and so does widening e5m2. The rarer
 // operators take less to save code and build time.
 operators! {
-    sum: "sum", |_| Sum, 16, [f32 f64 f16 bf16 u8 u16 u32 u64];
-    sum_e4m3: "sum", |_| Sum, if cfg!(symfuse_lacks = "fp8") { 8 } else { 16 }, [e4m3];
-    sum_e5m2: "sum", |_| Sum, if cfg!(symfuse_lacks = "fp8") { 8 } else { 12 }, [e5m2];
-    product: "product", |_| Product, 8, [f32 f64 f16 bf16 e4m3 e5m2 u8 u16 u32 u64];
-    min: "min", |_| Min, 8, [f32 f64 f16 bf16 e4m3 e5m2 u8 u16 u32 u64 i8 i16 i32 i64];
-    max: "max", |_| Max, 8, [f32 f64 f16 bf16 e4m3 e5m2 u8 u16 u32 u64 i8 i16 i32 i64];
+    sum: "sum", |_, _| Sum, 16, [f32 f64 f16 bf16 u8 u16 u32 u64];
+    sum_e4m3: "sum", |_, _| Sum, if cfg!(symfuse_lacks = "fp8") { 8 } else { 16 }, [e4m3];
+    sum_e5m2: "sum", |_, _| Sum, if cfg!(symfuse_lacks = "fp8") { 8 } else { 12 }, [e5m2];
+    product: "product", |_, _| Product, 8, [f32 f64 f16 bf16 e4m3 e5m2 u8 u16 u32 u64];
+    min: "min", |_, _| Min, 8, [f32 f64 f16 bf16 e4m3 e5m2 u8 u16 u32 u64 i8 i16 i32 i64];
+    max: "max", |_, _| Max, 8, [f32 f64 f16 bf16 e4m3 e5m2 u8 u16 u32 u64 i8 i16 i32 i64];
     mean: "average", average, 8, [f32 f64 f16 bf16];
     rare_mean: "average", average, 2, [e4m3 e5m2 u8 u16 u32 u64 i8 i16 i32 i64];
 }

@@ -56,6 +56,8 @@ pub struct Lane<'a> {
 #[derive(Clone, Copy)]
 pub struct State {
     pub round: u32,
+    /// That of the launch's [signature](crate::desk).
+    hash: u32,
     /// If the rank has failed it sends nothing, or a late peer would take that for what it missed.
     pub failures: u32,
     /// The LSA rank whose packet did not come, or [`NOBODY`]. After that the lane sends and stores nothing.
@@ -81,7 +83,7 @@ impl<'a> Lane<'a> {
             offset: index / MAILBOX_ROW_LANES * 2 * ranks * MAILBOX_ROW_BYTES
                 + index % MAILBOX_ROW_LANES * PACKET_BYTES,
             has_state: false,
-            state: State { round: 0, failures: 0, missing: NOBODY },
+            state: State { round: 0, hash: 0, failures: 0, missing: NOBODY },
         }
     }
 
@@ -90,8 +92,9 @@ impl<'a> Lane<'a> {
         if !self.has_state {
             // SAFETY: the communicator is live, and the round changes only between two syncs of the group.
             unsafe {
-                self.state.round = memory::load_bits(self.on_this_rank(self.mailbox), 4) as u32;
+                let head = memory::load_bits(self.on_this_rank(self.mailbox), 8);
                 self.state.failures = fault::failures(self.comm.fault_sink);
+                (self.state.round, self.state.hash) = (head as u32, self.comm.signature.hash ^ (head >> 32) as u32);
             }
             self.has_state = true;
         }
@@ -261,15 +264,17 @@ impl<'a> Lane<'a> {
             if stale == 0 {
                 break;
             }
-            // SAFETY: the communicator is live.
-            if unsafe {
-                if is_first_shot { patience.runs_out_or_ranks_differ(self.comm) } else { patience.runs_out(self.comm) }
-            } {
+            if patience.is_time_to_look() {
+                let mut missing = NOBODY;
                 unrolled!(slot < WIDTH => {
                     if batch.has(slot) && staleness(packets[slot]) != 0 {
-                        self.state.missing = self.state.missing.min(batch.at(slot));
+                        missing = missing.min(batch.at(slot));
                     }
                 });
+                // SAFETY: the communicator is live.
+                if unsafe { patience.look(self.comm, missing, is_first_shot) } {
+                    self.state.missing = missing;
+                }
             }
         }
         let mut received = [0; WIDTH];
@@ -278,8 +283,8 @@ impl<'a> Lane<'a> {
     }
 
     #[inline(always)]
-    fn shot(&self, State { round, .. }: State) -> Shot {
-        let (count, hash) = (round % MAILBOX_STAMPS + 1, self.comm.signature.hash);
+    fn shot(&self, State { round, hash, .. }: State) -> Shot {
+        let count = round % MAILBOX_STAMPS + 1;
         let stamps = [count | hash << ROUND_BITS, count | hash >> ROUND_BITS << ROUND_BITS];
         Shot { address: self.half(round) + u64::from(self.offset), stamps }
     }

@@ -101,8 +101,12 @@ macro_rules! floats {
                     ReduceOp::Max => numbers(first, rest).max_by(order).unwrap_or(first),
                     ReduceOp::Average => {
                         let round = if size_of::<Self>() == 8 { f64::from } else { to_f32 };
-                        let (sum, ranks) = rest.fold(($to_f64(first), 1.0), |(sum, ranks), next| (round(sum + $to_f64(next)), ranks + 1.0));
-                        $from_f64(round(sum / ranks))
+                        // The second sum is for where the first overflows.
+                        let (unit, start) = (2f64.powi(32), $to_f64(first));
+                        let (sum, in_units, ranks) = rest.map(|next| $to_f64(next)).fold((start, round(start / unit), 1.0), |(sum, in_units, ranks), next| {
+                            (round(sum + next), round(in_units + next / unit), ranks + 1.0)
+                        });
+                        $from_f64(if sum.is_finite() || !in_units.is_finite() { round(sum / ranks) } else { round(in_units / ranks) * unit })
                     }
                     _ => $from_f64(rest.fold($to_f64(first), |a, b| $round_to_wide(a + $to_f64(b)))),
                 }

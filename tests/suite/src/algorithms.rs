@@ -11,7 +11,8 @@ use crate::barrier::PATIENCE;
 use crate::harness::{BOTH, CPU, GPU, Outcome, Suite, Target, assert_error, tests};
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite, BOTH, sizes_mix_with_no_host_sync, all_ranks_plan_alike, a_push_names_a_missing_rank);
+    tests!(suite, BOTH, sizes_mix_with_no_host_sync, a_push_names_a_missing_rank);
+    tests!(suite, &[Target::Cpu, Target::OneGpu], all_ranks_plan_alike);
     tests!(suite, GPU, nccl_behind_a_push_leaves_room_for_a_late_rank);
     tests!(suite, CPU, remote_bytes_and_trips_follow_their_formulas);
 }
@@ -76,7 +77,7 @@ fn nccl_behind_a_push_leaves_room_for_a_late_rank(target: Target) -> Outcome {
 }
 
 fn all_ranks_plan_alike(target: Target) -> Outcome {
-    let two_shots = if target == Target::Gpu { 32_768 } else { 131_072 };
+    let two_shots = if target == Target::OneGpu { 32_768 } else { 131_072 };
     let plans = target.world(8)?.each(|comm| {
         let all_reduce = Collectives::new(comm, &CollectiveOptions::new())?;
         assert!((1..64 << 20).contains(&all_reduce.scratch_bytes()));
@@ -125,7 +126,7 @@ fn a_push_names_a_missing_rank(target: Target) -> Outcome {
             assert_eq!(late.0.slice(..400)?.read()?, [3; 400]);
             late.1.all_reduce_in_place(&mut late.0, Sum)?;
         }
-        assert_error(world.ranks()[1].synchronize(), &["rank 0 did not reach"]);
+        assert_error(world.ranks()[1].synchronize(), &["rank 0 has failed"]);
     }
     Ok(())
 }

@@ -161,7 +161,7 @@ fn a_missing_rank_is_named(target: Target) -> Outcome {
 
 fn a_late_rank_fails_too(target: Target) -> Outcome {
     let outcomes = with_a_late_rank(target, 2, (take_turns, LSA_PTX), false)?;
-    assert_error(outcomes[1].clone(), &["rank 0 did not reach barrier"]);
+    assert_error(outcomes[1].clone(), &["rank 0 has failed"]);
     Ok(())
 }
 
@@ -169,6 +169,6 @@ fn the_multimem_one_gives_up(target: Target) -> Outcome {
     let outcomes =
         with_a_late_rank(target, 3, (take_turns_through_switch, target.multimem_ptx()), target.has_switch())?;
     assert_error(outcomes[0].clone(), &["1 of the ranks did not reach multimem barrier"]);
-    assert_error(outcomes[1].clone(), &["did not reach multimem barrier"]);
+    assert_error(outcomes[1].clone(), &["on rank 1", "has failed"]);
     Ok(())
 }

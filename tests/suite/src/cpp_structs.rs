@@ -45,10 +45,10 @@ fn the_kernels_header_has_rusts_layouts() -> Outcome {
     let layouts = layouts! {
         Window { flat_base bytes stride_4g multicast_offset_4k lsa_rank lsa_size }
         FaultRecord { kind block details; signatures }
-        FaultSink { failed reserved record }
+        FaultSink { failed record; flags }
         DevComm {
             resources barrier_offset multicast_base fault_sink timeout_ns mailbox_base rank size barriers
-            mailbox_threads small_grid board_slots; desk_base signature reserved
+            mailbox_threads small_grid board_slots; desk_base signature
         }
         Pull { from to count flags reserved }
         Push { from to count from_step to_step unwanted sender shots }

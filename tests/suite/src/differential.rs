@@ -12,14 +12,14 @@ use crate::barrier::Turns;
 use crate::blocks::{arena, pairs_of_bytes, random_teams};
 use crate::cases::{Case, Tested, awkward, for_all_types};
 use crate::cpp::{CppKernel, CppModule, HEADERS, arguments};
-use crate::harness::{GPU, LSA_PTX, Outcome, Stop, Suite, Target, tests};
+use crate::harness::{LSA_PTX, ONE_GPU, Outcome, Stop, Suite, Target, tests};
 
 pub fn register(suite: &mut Suite) {
-    for_all_types!(suite, GPU, "differential::nccl", against_nccl);
-    suite.add(GPU, "differential::nccl_all_pairs::e4m3", all_pairs_against_nccl::<F8E4M3>);
-    suite.add(GPU, "differential::nccl_all_pairs::e5m2", all_pairs_against_nccl::<F8E5M2>);
-    for_all_types!(suite, GPU, "differential::cpu_back_end", against_the_cpu);
-    tests!(suite, GPU, teams_mean_what_nccls_do, rust_and_cpp_share_a_barrier, sm_80_code_gives_the_same_bits);
+    for_all_types!(suite, ONE_GPU, "differential::nccl", against_nccl);
+    suite.add(ONE_GPU, "differential::nccl_all_pairs::e4m3", all_pairs_against_nccl::<F8E4M3>);
+    suite.add(ONE_GPU, "differential::nccl_all_pairs::e5m2", all_pairs_against_nccl::<F8E5M2>);
+    for_all_types!(suite, ONE_GPU, "differential::cpu_back_end", against_the_cpu);
+    tests!(suite, ONE_GPU, teams_mean_what_nccls_do, rust_and_cpp_share_a_barrier, sm_80_code_gives_the_same_bits);
 }
 
 /// A kernel of `tests/cpp/nccl_reference.cu`.

@@ -91,7 +91,7 @@ fn peers_hear_of_unfinished_work(target: Target) -> Outcome {
             Ok(comm.synchronize())
         })?;
         assert_error(outcomes[0].clone(), &[cause]);
-        assert_error(outcomes[1].clone(), &["rank 0 did not reach barrier"]);
+        assert_error(outcomes[1].clone(), &["rank 0 has failed"]);
     }
     Ok(())
 }

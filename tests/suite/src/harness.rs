@@ -36,8 +36,10 @@ pub type Outcome<T = ()> = Result<T, Stop>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
     Cpu,
-    /// All ranks share GPU 0, with the switch emulated.
+    /// The ranks are dealt out to all GPUs in turn, with the switch emulated.
     Gpu,
+    /// The same on GPU 0 alone, for what needs ranks that share a GPU or a context.
+    OneGpu,
     /// One rank per GPU, with a real switch.
     Multicast,
 }
@@ -46,6 +48,7 @@ pub const BOTH: &[Target] = &[Target::Cpu, Target::Gpu];
 pub const WITH_SWITCH: &[Target] = &[Target::Cpu, Target::Gpu, Target::Multicast];
 pub const CPU: &[Target] = &[Target::Cpu];
 pub const GPU: &[Target] = &[Target::Gpu];
+pub const ONE_GPU: &[Target] = &[Target::OneGpu];
 
 /// NCCL takes seconds to start, so tests that leave a world healthy share it.
 static WORLDS: Mutex<BTreeMap<(Target, usize), Arc<World>>> = Mutex::new(BTreeMap::new());
@@ -69,7 +72,8 @@ impl Target {
     pub fn world_with(self, ranks: usize, options: &Options) -> Outcome<World> {
         let world = match self {
             Self::Cpu => World::cpu(ranks, options),
-            Self::Gpu => World::gpu(&vec![0; ranks], options),
+            Self::Gpu => World::gpu(&(0..ranks).map(device_of).collect::<Outcome<Vec<_>>>()?, options),
+            Self::OneGpu => World::gpu(&vec![0; ranks], options),
             Self::Multicast => {
                 let gpus = skip_without_gpu(symfuse::gpus())?;
                 // Some tests split the ranks in two.
@@ -89,8 +93,12 @@ impl Target {
 
     /// Whether the host is asked for a multicast group. The emulating GPU build makes up its own.
     pub fn has_switch(self) -> bool {
-        self != Self::Gpu
+        matches!(self, Self::Cpu | Self::Multicast)
     }
+}
+
+pub fn device_of(rank: usize) -> Outcome<usize> {
+    Ok(rank % skip_without_gpu(symfuse::gpus())?.len())
 }
 
 pub fn skip_without_gpu<T>(result: symfuse::Result<T>) -> Outcome<T> {
@@ -115,7 +123,8 @@ impl Suite {
     pub fn add(&mut self, targets: &[Target], name: &str, test: impl Fn(Target) -> Outcome + Clone + Send + 'static) {
         for &target in targets {
             let test = test.clone();
-            self.add_once(&format!("{}::{name}", format!("{target:?}").to_lowercase()), move || test(target));
+            let prefix = format!("{target:?}").to_lowercase().replace("onegpu", "gpu");
+            self.add_once(&format!("{prefix}::{name}"), move || test(target));
         }
     }
 

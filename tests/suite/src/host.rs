@@ -12,7 +12,7 @@ use symfuse_test_kernels::lsa::{self, Aligned16};
 
 use crate::barrier::{PATIENCE, Turns};
 use crate::checker::set_up;
-use crate::harness::{BOTH, CPU, GPU, LSA_PTX, Outcome, Suite, Target, assert_error, tests};
+use crate::harness::{BOTH, CPU, GPU, LSA_PTX, ONE_GPU, Outcome, Suite, Target, assert_error, tests};
 
 pub fn register(suite: &mut Suite) {
     tests!(
@@ -31,13 +31,12 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, CPU, a_silent_rank_times_out, gpu_calls_say_so);
     tests!(
         suite,
-        GPU,
+        ONE_GPU,
         blocks_that_cannot_be_resident_are_refused,
         the_callers_streams_are_used,
         own_memory_can_be_registered,
-        nccl_windows_can_be_read_on_the_device,
-        gpu_set_up_errors_name_the_cause,
     );
+    tests!(suite, GPU, nccl_windows_can_be_read_on_the_device, gpu_set_up_errors_name_the_cause);
 }
 
 fn arguments_arrive_whole(target: Target) -> Outcome {

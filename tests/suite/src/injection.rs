@@ -1,16 +1,19 @@
-//! One rank goes wrong in a collective. Every rank must get the right error, and no peer touches its window.
+//! One rank goes wrong in a collective. Every rank must get the right error, and its window holds
+//! nothing but what it held and its own poison.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
+use bytemuck::Pod;
 use fastrand::Rng;
+use symfuse::cudarc::driver::result;
 use symfuse::{
     Algorithm, CollectiveOptions, Collectives, Communicator, Complex, Error, Max, PreMulSum, Result, Sum, SymBuffer,
     bf16, f16, group,
 };
 
 use crate::barrier::PATIENCE;
-use crate::harness::{BOTH, GPU, Outcome, Suite, Target, assert_error, tests};
+use crate::harness::{BOTH, ONE_GPU, Outcome, Suite, Target, assert_error, tests};
 
 pub fn register(suite: &mut Suite) {
     for (seed, fault) in (0..).zip(FAULTS) {
@@ -23,7 +26,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, BOTH, both_sides_are_shown, algorithms_are_compared_at_set_up, an_abort_ends_a_set_up_call);
     tests!(suite, BOTH, complex_and_cast_types_are_compared, ranks_may_group_their_calls_differently);
     tests!(suite, BOTH, a_receive_has_a_deadline_and_can_be_aborted);
-    tests!(suite, GPU, an_abort_ends_the_wait_to_load_a_kernel);
+    tests!(suite, ONE_GPU, an_abort_ends_the_wait_to_load_a_kernel);
     tests!(suite, &[Target::Cpu, Target::Multicast], the_switch_compares_calls_too);
 }
 
@@ -168,7 +171,10 @@ pub fn inject(target: Target, fault: Fault, rng: &mut Rng) -> Outcome {
         assert!(is_right, "{case}: rank {rank} got {error:?}");
     }
     world.each_with(&all, |comm, rank| {
-        assert!(read_after_failure(comm, &rank.data)? == pattern(comm.rank()), "{case}: rank {}", comm.rank());
+        let mut values = read_after_failure(comm, &rank.data)?.into_iter().zip(pattern(comm.rank())).enumerate();
+        let is_right =
+            |(index, (now, before))| now == before || now == u32::MAX && (GUARD..LEN - GUARD + 4).contains(&index);
+        assert!(values.all(is_right), "{case}: rank {}", comm.rank());
         Ok(())
     })?;
     Ok(())
@@ -188,12 +194,20 @@ fn difference(fault: Fault) -> &'static str {
 }
 
 /// `read` refuses, as the contents may be no results.
-fn read_after_failure(comm: &Communicator, buffer: &SymBuffer<u32>) -> Result<Vec<u32>> {
-    match comm.stream() {
-        Some(stream) => Ok(stream.clone_dtoh(&buffer.cuda_view()?)?),
-        // SAFETY: the simulated ranks' memory is the host's, and their kernels have ended.
-        None => Ok(unsafe { std::slice::from_raw_parts(buffer.address() as *const u32, buffer.len()) }.to_vec()),
+pub fn read_after_failure<T: Pod + Send + Sync>(comm: &Communicator, buffer: &SymBuffer<T>) -> Result<Vec<T>> {
+    let mut values = vec![T::zeroed(); buffer.len()];
+    // SAFETY: the buffer has that many elements, and its kernels have ended. A simulated rank's memory is the host's.
+    unsafe {
+        match comm.stream() {
+            Some(stream) => {
+                stream.context().bind_to_thread()?;
+                result::memcpy_dtoh_async(&mut values, buffer.address(), stream.cu_stream())
+                    .and(stream.synchronize())?;
+            }
+            None => values.as_mut_ptr().copy_from(buffer.address() as *const T, buffer.len()),
+        }
     }
+    Ok(values)
 }
 
 fn both_sides_are_shown(target: Target) -> Outcome {

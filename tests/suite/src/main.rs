@@ -5,6 +5,7 @@ mod algorithms;
 mod all_reduce;
 mod allocations;
 mod arena;
+mod averages;
 mod barrier;
 mod blocks;
 mod cases;
@@ -13,7 +14,9 @@ mod collectives;
 #[path = "../../cpp/launch.rs"]
 mod cpp;
 mod cpp_structs;
+mod deadlines;
 mod differential;
+mod failures;
 mod faults;
 mod harness;
 mod hooks;
@@ -34,10 +37,13 @@ mod overloads;
 mod processes;
 #[path = "../../../src/bin/symfuse/reference.rs"]
 mod reference;
+mod refusals;
+mod replays;
 mod rms_norm;
 mod rows;
 mod scaled_sum;
 mod soak;
+mod stand_in;
 
 use std::process::ExitCode;
 
@@ -51,11 +57,14 @@ fn main() -> ExitCode {
     algorithms::register(&mut suite);
     all_reduce::register(&mut suite);
     allocations::register(&mut suite);
+    averages::register(&mut suite);
     barrier::register(&mut suite);
     blocks::register(&mut suite);
     collectives::register(&mut suite);
     cpp_structs::register(&mut suite);
+    deadlines::register(&mut suite);
     differential::register(&mut suite);
+    failures::register(&mut suite);
     faults::register(&mut suite);
     hooks::register(&mut suite);
     host::register(&mut suite);
@@ -68,9 +77,12 @@ fn main() -> ExitCode {
     ordering::register(&mut suite);
     overloads::register(&mut suite);
     processes::register(&mut suite);
+    refusals::register(&mut suite);
+    replays::register(&mut suite);
     rms_norm::register(&mut suite);
     rows::register(&mut suite);
     scaled_sum::register(&mut suite);
     soak::register(&mut suite);
+    stand_in::register(&mut suite);
     suite.run()
 }

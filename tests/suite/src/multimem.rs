@@ -8,7 +8,7 @@ use symfuse_test_kernels::multimem;
 
 use crate::arena::{Arena, put};
 use crate::cases::{Case, Holder, ListedKernel, Place, Tested, awkward, for_all_types};
-use crate::harness::{CPU, GPU, Outcome, Stop, Suite, Target, WITH_SWITCH, assert_error, tests};
+use crate::harness::{CPU, ONE_GPU, Outcome, Stop, Suite, Target, WITH_SWITCH, assert_error, tests};
 use crate::reference::{Scalar, reduce_at};
 
 pub fn register(suite: &mut Suite) {
@@ -34,7 +34,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, WITH_SWITCH, the_switch_adds_in_the_wide_type, the_all_reduce_body_is_right);
     tests!(suite, &[Target::Cpu, Target::Multicast], the_host_gives_multicast_pointers);
     tests!(suite, CPU, what_the_switch_cannot_do_is_refused);
-    tests!(suite, GPU, asking_without_multicast_is_an_error);
+    tests!(suite, ONE_GPU, asking_without_multicast_is_an_error);
 }
 
 pub fn arena(target: Target, ranks: usize, kernel: ListedKernel) -> Outcome<Arena> {

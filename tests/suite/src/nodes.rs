@@ -14,7 +14,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, CPU, other_shapes_work, kernels_carry_only_their_nodes_part, what_cannot_span_nodes_is_named);
 }
 
-fn nodes(target: Target, ranks: usize, ranks_per_node: u32) -> Outcome<World> {
+pub fn nodes(target: Target, ranks: usize, ranks_per_node: u32) -> Outcome<World> {
     target.world_with(
         ranks,
         &Options::new()

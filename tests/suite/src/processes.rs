@@ -13,9 +13,10 @@ use symfuse::{
 use symfuse_test_kernels::misuse::panic_in_a_span;
 
 use crate::checker::{Checker, kinds};
-use crate::harness::{EMULATED_PTX, GPU, Outcome, Stop, Suite, Target, assert_error, tests};
+use crate::harness::{EMULATED_PTX, GPU, Outcome, Stop, Suite, Target, assert_error, device_of, tests};
 use crate::operation::{Combine, Operation};
 use crate::reference::Scalar;
+use crate::{deadlines, stand_in};
 
 const ROLE: &str = "SYMFUSE_TEST_ROLE";
 
@@ -44,6 +45,9 @@ pub fn play_child() -> Option<ExitCode> {
         "launched" => launched(),
         "teams" => in_teams_of_two(),
         "alone" => join_alone(),
+        "waiter" => deadlines::wait_for_nobody(),
+        "sleeper" => deadlines::be_stopped_in_a_wait(),
+        "two GPUs" => stand_in::load_and_drop(),
         _ => without_windows(),
     };
     let Err(Stop::Failed(why) | Stop::Skipped(why)) = outcome else { return Some(ExitCode::SUCCESS) };
@@ -51,13 +55,13 @@ pub fn play_child() -> Option<ExitCode> {
     Some(ExitCode::FAILURE)
 }
 
-fn child(role: &str) -> Outcome<Command> {
+pub fn child(role: &str) -> Outcome<Command> {
     let mut command = Command::new(env::current_exe()?);
     command.env(ROLE, role).stdin(Stdio::piped());
     Ok(command)
 }
 
-fn assert_succeeds(mut child: Child) -> Outcome {
+pub fn assert_succeeds(mut child: Child) -> Outcome {
     for _ in 0..600 {
         if let Some(status) = child.try_wait()? {
             assert!(status.success(), "the child process ended with {status}");
@@ -70,7 +74,8 @@ fn assert_succeeds(mut child: Child) -> Outcome {
 }
 
 fn join_and_sum(id: UniqueId, rank: u32) -> Outcome {
-    let comm = Communicator::join(id, rank, 2, 0, &Options::new().timeout(Duration::from_secs(30)))?;
+    let comm =
+        Communicator::join(id, rank, 2, device_of(rank as usize)?, &Options::new().timeout(Duration::from_secs(30)))?;
     assert_error(comm.alloc::<u8>(1 + rank as usize), &["1 on rank 0 and 2 on rank 1"]);
     let (mut data, all_reduce) = (comm.alloc::<f32>(100_001)?, Collectives::new(&comm, &CollectiveOptions::new())?);
     data.write(&vec![rank as f32 + 1.0; 100_001])?;
@@ -82,7 +87,7 @@ fn join_and_sum(id: UniqueId, rank: u32) -> Outcome {
 /// Rank 1 stops taking part. Rank 0's windows go with the abort, so it must not launch on them.
 fn join_and_part(id: UniqueId, rank: u32) -> Outcome {
     let timeout = Duration::from_secs(8);
-    let comm = Communicator::join(id, rank, 2, 0, &Options::new().timeout(timeout))?;
+    let comm = Communicator::join(id, rank, 2, device_of(rank as usize)?, &Options::new().timeout(timeout))?;
     let (mut data, all_reduce) = (comm.alloc::<f32>(8)?, Collectives::new(&comm, &CollectiveOptions::new())?);
     if rank == 1 {
         thread::sleep(timeout);
@@ -119,7 +124,7 @@ const JOINING: Duration = Duration::from_secs(10);
 
 /// Pushes and pulls by turns.
 fn work(id: UniqueId, rank: u32, mut after_each_call: impl FnMut(usize) -> Outcome) -> Outcome {
-    let comm = Communicator::join(id, rank, 2, 0, &Options::new().timeout(JOINING))?;
+    let comm = Communicator::join(id, rank, 2, device_of(rank as usize)?, &Options::new().timeout(JOINING))?;
     let (mut data, on) = (comm.alloc::<f32>(1 << 18)?, Collectives::new(&comm, &CollectiveOptions::new())?);
     (0..).try_for_each(|call| {
         on.all_reduce_in_place(data.slice_mut(..if call % 2 == 0 { 8 } else { 1 << 18 })?, Sum)?;
@@ -209,7 +214,7 @@ fn a_launchers_processes_do_every_operation(target: Target) -> Outcome {
     target.world(2)?;
     let free_port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
     let start = |rank| {
-        let variables = [("RANK", rank), ("WORLD_SIZE", "2"), ("LOCAL_RANK", "0"), ("NCCL_COMM_ID", &free_port)];
+        let variables = [("RANK", rank), ("WORLD_SIZE", "2"), ("LOCAL_RANK", rank), ("NCCL_COMM_ID", &free_port)];
         Ok::<_, Stop>(child("launched")?.envs(variables).spawn()?)
     };
     let (first, second) = (start("0")?, start("1")?);

@@ -18,7 +18,7 @@ use crate::reference::Scalar;
 pub fn register(suite: &mut Suite) {
     suite.add_once("cpu::soak::collectives", || collectives(Target::Cpu, 0..4, 60, 2));
     suite.add_once("cpu::soak::registrations", || registrations(Target::Cpu));
-    suite.add_once("soak::registrations", || on_request(|| registrations(Target::Gpu)));
+    suite.add_once("soak::registrations", || on_request(|| registrations(Target::OneGpu)));
     // The parts can run side by side, each in a process. Those of the collectives compile different kernels.
     for part in 0..4 {
         let run = move || collectives(Target::Gpu, (part..20).step_by(4), 1000, 50);

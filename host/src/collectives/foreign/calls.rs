@@ -8,6 +8,7 @@ use symfuse_kernels::{Element, bf16, f16};
 use super::Foreign;
 use super::memory::Pointer;
 use crate::collectives::call::{Buffers, Call, Kind};
+use crate::collectives::fused::Operands;
 use crate::collectives::operator::Reduction;
 use crate::element::ElementType;
 use crate::error::require;
@@ -42,10 +43,18 @@ pub enum NormOutput {
 }
 
 impl Foreign {
+    /// `call` is an error if its type or operator is none, which the peers must hear of like any refusal.
+    ///
     /// # Safety
     ///
     /// The stream is live, and the buffers have their lengths until it has done the work.
-    pub unsafe fn run(&self, call: RawCall, stream: CUstream) -> Result<()> {
+    pub unsafe fn run(&self, call: Result<RawCall>, stream: CUstream) -> Result<()> {
+        self.on(stream, |calls| {
+            calls.submit(calls.telling_peers_of_a_refusal(call.and_then(|call| self.describe(call, calls)))?)
+        })
+    }
+
+    fn describe(&self, call: RawCall, calls: Calls<'_, '_>) -> Result<Call<'_>> {
         let RawCall { collective, buffers, count, element, op, root } = call;
         let (own, ranks) = (self.collectives.rank.properties.rank, self.collectives.rank.properties.size);
         require!((0..ranks as c_int).contains(&root), "`root` is {root} and there are {ranks} ranks, numbered from 0");
@@ -58,9 +67,11 @@ impl Foreign {
                 // Here the root's block may be in place, and then the other ranks cannot tell where it is.
                 may_be_shared: !matches!(collective, Collective::Gather | Collective::Scatter),
             };
-            (!collective.root_only()[side] || own == root as u32).then(|| self.buffer(pointer)).transpose()
+            (!collective.root_only()[side] || own == root as u32)
+                .then(|| self.buffer(pointer, calls.stream))
+                .transpose()
         });
-        self.on(stream).submit(Call {
+        Ok(Call {
             kind: Kind::Collective(collective),
             buffers: Buffers::Apart([send?, recv?]),
             element,
@@ -73,18 +84,20 @@ impl Foreign {
     /// # Safety
     ///
     /// As for [`run`](Self::run).
-    pub unsafe fn all_reduce_rms_norm(&self, norm: RawNorm, stream: CUstream) -> Result<()> {
-        match norm.element.name {
-            f16::NAME => self.normalise::<f16>(norm, stream),
-            bf16::NAME => self.normalise::<bf16>(norm, stream),
-            other => Err(Error::InvalidArgument(format!("`dataType` is {other}; an RMSNorm takes f16 or bf16"))),
-        }
+    pub unsafe fn all_reduce_rms_norm(&self, norm: Result<RawNorm>, stream: CUstream) -> Result<()> {
+        self.on(stream, |calls| {
+            calls.telling_peers_of_a_refusal(norm.and_then(|norm| match norm.element.name {
+                f16::NAME => self.normalise::<f16>(norm, calls),
+                bf16::NAME => self.normalise::<bf16>(norm, calls),
+                other => Err(Error::InvalidArgument(format!("`dataType` is {other}; an RMSNorm takes f16 or bf16"))),
+            }))
+        })
     }
 
-    fn normalise<T: NormElement>(&self, norm: RawNorm, stream: CUstream) -> Result<()> {
+    fn normalise<T: NormElement>(&self, norm: RawNorm, calls: Calls<'_, '_>) -> Result<()> {
         let RawNorm { buffers: [input, residual, weight, output], tokens, hidden, .. } = norm;
         let buffer = |name, address, len, item_bytes| {
-            self.buffer(Pointer { name, address, len, item_bytes, may_be_shared: name == "`input`" })
+            self.buffer(Pointer { name, address, len, item_bytes, may_be_shared: name == "`input`" }, calls.stream)
         };
         let rows = |name, address, item_bytes| buffer(name, address, tokens.checked_mul(hidden), item_bytes);
         let output: Normed<'_, T> = match norm.output {
@@ -95,18 +108,22 @@ impl Foreign {
                 buffer("`scales`", scales, Some(tokens), size_of::<f32>())?.output(),
             ),
         };
-        self.on(stream).all_reduce_rms_norm::<T>(
+        let operands = Operands::new(
             rows("`input`", input, size_of::<T>())?.input(),
             rows("`residual`", residual, size_of::<T>())?.output(),
             buffer("`weight`", weight, Some(hidden), size_of::<T>())?.input(),
-            norm.epsilon,
             output,
-        )
+        );
+        calls.normalise(true, operands, norm.epsilon)
     }
 
     /// The CPU back end has only its own stream.
-    fn on(&self, stream: CUstream) -> Calls<'_, '_> {
-        let stream = self.collectives.rank.as_gpu().map(|_| Stream::Foreign(stream as usize));
-        Calls { collectives: &self.collectives, stream, group: None }
+    fn on<'a>(&'a self, stream: CUstream, call: impl FnOnce(Calls<'a, 'a>) -> Result<()>) -> Result<()> {
+        let (stream, calls) =
+            (Stream::Foreign(stream as usize), Calls { collectives: &self.collectives, stream: None, group: None });
+        match self.collectives.rank.as_gpu() {
+            Some(gpu) => gpu.on_callers_stream(stream, || call(Calls { stream: Some(stream), ..calls })),
+            None => call(calls),
+        }
     }
 }

@@ -14,10 +14,10 @@ pub use calls::{NormOutput, RawCall, RawNorm};
 use memory::KnownWindow;
 
 pub use crate::element::ElementType;
-use crate::gpu::{self, Entered};
+use crate::gpu::{self, Entered, Policy};
 use crate::rank::Device;
 use crate::rendezvous::Rendezvous;
-use crate::sync::{on_threads, within};
+use crate::sync::{on_threads, with_all_ranks};
 use crate::{CollectiveOptions, Collectives, Communicator, Error, Options, Result, driver_version};
 
 /// One rank.
@@ -32,7 +32,8 @@ impl Foreign {
         Ok(Self { collectives: Collectives::new(comm, options)?, windows: Mutex::default() })
     }
 
-    /// Sets up one rank, or with `are_all` every rank of a communicator.
+    /// Sets up one rank, or with `are_all` every rank of a communicator. Unless it `is_recoverable`, a call
+    /// that fails on the GPU ends the CUDA context.
     ///
     /// # Safety
     ///
@@ -40,16 +41,18 @@ impl Foreign {
     pub unsafe fn wrap(
         nccl: &[*mut c_void],
         are_all: bool,
+        is_recoverable: bool,
         options: Options,
         collective_options: CollectiveOptions,
     ) -> Result<Vec<Self>> {
+        let policy = Policy { is_fatal: !is_recoverable, ..Policy::recoverable(&options)? };
         driver_version()?;
         let _context = Entered::anywhere()?;
         // SAFETY: the same contract.
-        let devices = unsafe { gpu::Device::borrow(nccl, are_all, &options) }?;
+        let devices = unsafe { gpu::Device::borrow(nccl, are_all, policy) }?;
         let rendezvous = are_all.then(|| Arc::new(Rendezvous::new(devices.len())));
 
-        let (timeout, watched) = (options.timeout, devices.clone());
+        let (timeout, watched) = (policy.timeout, devices.clone());
         let set_up = move |device: gpu::Device| {
             let ordinal = device.context().ordinal();
             let comm = Communicator::new(Device::Gpu(device), rendezvous.clone(), &options)?;
@@ -58,7 +61,7 @@ impl Foreign {
             }
             Self::new(&comm, &collective_options)
         };
-        let ranks = within(timeout, "symfuseCommCreate", move || on_threads(devices, set_up));
+        let ranks = with_all_ranks(timeout, "symfuseCommCreate", move || on_threads(devices, set_up));
         if let Err(late @ Error::RanksLate { .. }) = &ranks {
             watched.into_iter().for_each(|device| device.give_up(late));
         }
@@ -80,7 +83,8 @@ impl Foreign {
         let Some(gpu) = self.collectives.rank.as_gpu() else { return self.collectives.rank.synchronize() };
         let _context = Entered::anywhere()?;
         if let Err(error) = gpu.quiesce() {
-            let cause = self.collectives.rank.check_health().and(Err(error));
+            let is_busy = matches!(error, Error::GpuBusy { .. });
+            let cause = if is_busy { Err(error) } else { self.collectives.rank.check_health().and(Err(error)) };
             mem::forget(self);
             return cause;
         }

@@ -8,7 +8,7 @@ use crate::{Calls, Collectives, Input, Output, Plain, Result};
 
 /// Gives [`Collectives`] and [`Calls`] the same methods.
 macro_rules! operations {
-    ($($(#[$doc:meta])* fn $name:ident[$($generics:tt)*]($($parameter:ident: $type:ty),*) = |$calls:ident| $body:expr;)*) => {
+    ($($(#[$doc:meta])* fn $name:ident[$($generics:tt)*]($($parameter:ident: $type:ty),*), has_peers: $has_peers:literal = |$calls:ident| $body:expr;)*) => {
         impl Collectives {$(
             $(#[$doc])*
             ///
@@ -29,7 +29,8 @@ macro_rules! operations {
             /// As there.
             pub fn $name<$($generics)*>(&self, $($parameter: $type),*) -> Result<()> {
                 let $calls = self;
-                self.group.map_or_else(|| $body, |group| group.refuse(stringify!($name)))
+                let outcome = self.group.map_or_else(|| $body, |group| group.cannot_hold(stringify!($name)));
+                if $has_peers { self.telling_peers_of_a_refusal(outcome) } else { outcome }
             }
         )*}
     };
@@ -48,7 +49,7 @@ operations! {
         weight: impl Into<Input<'a, T>>,
         epsilon: f32,
         output: impl Into<Normed<'a, T>>
-    ) = |calls|
+    ), has_peers: true = |calls|
         calls.normalise(true, Operands::new(input.into(), residual.into(), weight.into(), output.into()), epsilon);
 
     /// The steps of [`all_reduce_rms_norm`](Self::all_reduce_rms_norm) after the sum, on this rank alone.
@@ -63,7 +64,7 @@ operations! {
         weight: impl Into<Input<'a, T>>,
         epsilon: f32,
         output: impl Into<Normed<'a, T>>
-    ) = |calls|
+    ), has_peers: false = |calls|
         calls.normalise(false, Operands::new(input.into(), residual.into(), weight.into(), output.into()), epsilon);
 
     /// Rank `i`'s `recv` gets the sum of block `i` of all ranks' `send`, times that rank's `scale`. The
@@ -72,5 +73,5 @@ operations! {
         send: impl Into<Input<'a, T>>,
         recv: impl Into<Output<'a, U>>,
         scale: f32
-    ) = |calls| calls.scaled_sum(send.into(), recv.into(), scale);
+    ), has_peers: true = |calls| calls.scaled_sum(send.into(), recv.into(), scale);
 }

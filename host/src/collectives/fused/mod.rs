@@ -6,15 +6,19 @@ mod rms_norm;
 mod scaled_sum;
 
 pub use norm_plan::BOARD_SLOTS;
+pub(super) use rms_norm::Operands;
 pub use rms_norm::{NormElement, Normed};
 pub use scaled_sum::ScaledElement;
 
+use symfuse_kernels::abi::{Output, Signature};
+
 use super::lsa::Lsa;
 use super::operand::{Buffer, Place};
-use super::tracking::tracking_stream;
-use super::{Algorithm, Calls};
+use super::tracking::Tracking;
+use super::{Algorithm, Calls, in_order};
 use crate::error::require;
 use crate::gpu::Stream;
+use crate::signature::{Description, Location};
 use crate::sync::lock;
 use crate::{Error, Result};
 
@@ -67,7 +71,7 @@ impl<'a> Calls<'_, 'a> {
         let _context = gpu.map(|gpu| gpu.enter()).transpose()?;
         let own_stream = gpu.map(|gpu| gpu.stream());
         let is_tracked = arguments.iter().flatten().any(|argument| argument.buffer.home().is_some());
-        let tracking = tracking_stream(is_tracked, self.stream, own_stream.as_deref())?;
+        let tracking = Tracking::of(is_tracked, has_peers, self.stream, own_stream.as_deref())?;
 
         let (mut extents, mut _in_use) = ([None; N], [const { None }; N]);
         for (index, argument) in arguments.iter_mut().enumerate() {
@@ -79,8 +83,17 @@ impl<'a> Calls<'_, 'a> {
             (extents[index], _in_use[index]) = (Some(extent), guard);
         }
         let launch = prepare(extents.map(|extent| extent.map(|extent| extent.place)), self.stream)?;
-        collectives.in_order(self.stream, has_peers, launch)
+        if has_peers { collectives.with_peers(self.stream, launch) } else { in_order(rank, self.stream, launch) }
     }
+}
+
+/// Signs a call whose peers load from `input`, and whose result is the `bytes` at `output`.
+fn sign(call: Description, input: Option<Place>, output: Option<Place>, bytes: u64) -> Signature {
+    let input = input.map(|input| input.as_kernels_see_it().location(None)).unwrap_or_default();
+    call.sign(
+        [input, Location::default()],
+        Output { address: output.map_or(0, Place::local), bytes, keeps_own_part: 0 },
+    )
 }
 
 #[derive(Clone, Copy)]

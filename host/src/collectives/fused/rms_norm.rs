@@ -6,13 +6,13 @@ use std::marker::PhantomData;
 use symfuse_fused::rms_norm::{Norm, SCALE_PER_TOKEN, STATIC_SCALE, UNQUANTISED};
 use symfuse_kernels::{Element, F8E4M3, bf16, f16};
 
-use super::Argument;
 use super::norm_plan::{Layout, MAX_HIDDEN, NormPlan, Route};
+use super::{Argument, sign};
 use crate::collectives::moves::{Moves, alone, parts};
 use crate::collectives::operand::Place;
 use crate::element::ElementType;
 use crate::error::require;
-use crate::signature::{Description, RMS_NORM, Spot};
+use crate::signature::{Description, RMS_NORM};
 use crate::{Backend, Calls, Collective, Input, Output, Plain, Result};
 
 /// A type that RMSNorm works on: [`f16`](struct@f16) or [`bf16`].
@@ -66,7 +66,7 @@ impl<T> fmt::Debug for Normed<'_, T> {
 }
 
 /// A call's buffers, whatever their type.
-pub(super) struct Operands<'a> {
+pub(crate) struct Operands<'a> {
     /// The input, the residual, the weight, the output and the scales.
     arguments: [Option<Argument<'a>>; 5],
     element: ElementType,
@@ -116,7 +116,7 @@ impl<'a> Operands<'a> {
 }
 
 impl<'a> Calls<'_, 'a> {
-    pub(super) fn normalise(&self, sums_first: bool, operands: Operands<'_>, epsilon: f32) -> Result<()> {
+    pub(crate) fn normalise(&self, sums_first: bool, operands: Operands<'_>, epsilon: f32) -> Result<()> {
         let lsa = self.lsa_for_fusing(sums_first, "use `all_reduce`, and `add_rms_norm` with the LSA algorithm")?;
         let ((tokens, hidden), Operands { arguments, element, format, scale }) = (operands.shape()?, operands);
         require!(epsilon.is_finite() && epsilon >= 0.0, "`epsilon` is {epsilon}; it must be finite and not negative");
@@ -132,9 +132,9 @@ impl<'a> Calls<'_, 'a> {
             let [input, residual, weight, output, scales] = places.map(|place| place.map_or(0, Place::local));
             let output_bits = if format == UNQUANTISED { output } else { 2 * output };
             let is_aligned = (row_bytes | input | residual | weight | output_bits).is_multiple_of(16);
-            let buffers = [places[0].map(|input| input.spot(None)).unwrap_or_default(), Spot::default()];
-            let described = Description::of(RMS_NORM, element, tokens as u64 * row_bytes);
-            let signature = Description { fused: hidden as u16, buffers, ..described }.sign();
+            let call =
+                Description { fused: hidden as u16, ..Description::of(RMS_NORM, element, tokens as u64 * row_bytes) };
+            let signature = sign(call, places[0], places[3], tokens as u64 * output_bytes);
             let piece_bytes = plan.piece.min(tokens) as u64 * row_bytes;
             let moves = Moves::local(lsa, Collective::AllGather, piece_bytes, stream, signature);
             let load = |aligned| {
@@ -151,7 +151,12 @@ impl<'a> Calls<'_, 'a> {
             if is_staged || only_meets {
                 moves.prepare_copy()?;
             }
-            function.check(&lsa.dev_comm, plan.layout(plan.piece.min(tokens).max(1) as u32).grid)?;
+            let grid = plan.layout(plan.piece.min(tokens).max(1) as u32).grid;
+            function.check(&lsa.dev_comm, grid)?;
+            if let Route::Spread(_) = plan.route {
+                // Its blocks wait for each other.
+                function.check_partition(stream, &lsa.dev_comm, grid)?;
+            }
 
             Ok(move || {
                 if only_meets {
@@ -190,7 +195,13 @@ impl<'a> Calls<'_, 'a> {
                     // slot by the time that the kernel ends.
                     unsafe {
                         if is_staged {
-                            moves.copy(parts((from, 0), (slot.local(), 0), 1, u64::from(count) * row_bytes, 0))?;
+                            moves.before_the_end().copy(parts(
+                                (from, 0),
+                                (slot.local(), 0),
+                                1,
+                                u64::from(count) * row_bytes,
+                                0,
+                            ))?;
                         }
                         moves.launch_with(&function, grid, (norm,))?;
                     }

@@ -4,12 +4,12 @@ use symfuse_fused::THREADS;
 use symfuse_fused::scaled_sum::ScaledSum;
 use symfuse_kernels::{Element, bf16, f16};
 
-use super::Argument;
+use super::{Argument, sign};
 use crate::collectives::moves::{Moves, parts, shared};
 use crate::collectives::operand::Place;
 use crate::element::ElementType;
 use crate::error::require;
-use crate::signature::{Description, SCALED_SUM, Spot, index_of};
+use crate::signature::{Description, SCALED_SUM, index_of};
 use crate::{Calls, Collective, Grid, Input, Output, Plain, Result};
 
 /// A type whose sums can be scaled and cast: `f32`, [`f16`](struct@f16) or [`bf16`].
@@ -44,10 +44,9 @@ impl<'a> Calls<'_, 'a> {
             let (window, [from, to]) =
                 (places[0].and_then(|send| send.shared), places.map(|place| place.map_or(0, Place::local)));
             let piece = if window.is_some() { bytes.max(1) } else { lsa.staging.piece(ranks) };
-            let buffers = [places[0].map(|send| send.spot(None)).unwrap_or_default(), Spot::default()];
             let fused = index_of(ElementType::of::<U>()).into();
-            let signature =
-                Description { buffers, fused, ..Description::of(SCALED_SUM, ElementType::of::<T>(), bytes) }.sign();
+            let call = Description { fused, ..Description::of(SCALED_SUM, ElementType::of::<T>(), bytes) };
+            let signature = sign(call, places[0], places[1], (count * size_of::<U>()) as u64);
             let moves = Moves::local(lsa, Collective::ReduceScatter, piece.min(bytes), stream, signature);
             let grid = Grid::new(moves.plan.blocks, moves.plan.block_threads.min(THREADS));
             let function = lsa.kernels.scaled_sum(T::NAME, U::NAME).map_err(|error| moves.explain(error))?;
@@ -72,7 +71,13 @@ impl<'a> Calls<'_, 'a> {
                     // SAFETY: the buffers are checked, and peers use the slot only between the kernel's barriers.
                     unsafe {
                         if window.is_none() {
-                            moves.copy(parts((from + start, bytes), (slot.local(), piece), ranks, length, 0))?;
+                            moves.before_the_end().copy(parts(
+                                (from + start, bytes),
+                                (slot.local(), piece),
+                                ranks,
+                                length,
+                                0,
+                            ))?;
                         }
                         moves.launch_with(&function, grid, (call,))?;
                     }

@@ -12,14 +12,15 @@ use std::string::{String, ToString};
 use std::time::{Duration, Instant};
 use std::vec::Vec;
 
-use corosensei::stack::{DefaultStack, Stack};
+use corosensei::stack::Stack;
 use corosensei::{Coroutine, CoroutineResult};
 
+pub use super::clock::running_time;
 use super::links::{Path, Traffic};
+use super::stack::ThreadStack;
 use super::thread::{GpuThread, clear_current};
 
-const STACK_BYTES: usize = 256 << 10;
-/// Each stack takes two of the 65,530 mappings that Linux allows a process by default.
+/// Each has a stack of its own.
 const MAX_STARTED_THREADS: u32 = 2048;
 const PATIENCE: Duration = Duration::from_millis(50);
 pub(super) const WARP_SLOT_BYTES: u32 = 256;
@@ -98,13 +99,13 @@ struct Task {
     block: u32,
     /// What the thread is resumed with.
     vote: Vote,
-    coroutine: Coroutine<Vote, Pause, ()>,
+    coroutine: Coroutine<Vote, Pause, (), ThreadStack>,
 }
 
 /// Runs launches, and keeps their stacks for the next one.
 #[derive(Default)]
 pub struct Simulator {
-    spare_stacks: Vec<DefaultStack>,
+    spare_stacks: Vec<ThreadStack>,
     /// That of each block that has started and may still run.
     shared_memory: Vec<Vec<u128>>,
     ready: VecDeque<Task>,
@@ -196,7 +197,7 @@ impl Simulator {
     }
 
     fn start(&mut self, launch: &Launch<'_>, block: u32, index: u32, shared: Range<u64>) -> Result<(), String> {
-        let stack = self.spare_stacks.pop().map_or_else(|| DefaultStack::new(STACK_BYTES), Ok).map_err(|error| {
+        let stack = self.spare_stacks.pop().map_or_else(ThreadStack::new, Ok).map_err(|error| {
             "no stack for a simulated thread; use fewer ranks or smaller blocks: ".to_string() + &error.to_string()
         })?;
         let addresses = stack.limit().get() as u64..stack.base().get() as u64;

@@ -3,8 +3,6 @@
 use core::cell::Cell;
 use core::ops::Range;
 use core::ptr;
-use std::sync::LazyLock;
-use std::time::Instant;
 
 use corosensei::Yielder;
 
@@ -144,8 +142,7 @@ pub fn warp_slots() -> u64 {
 }
 
 pub fn now_ns() -> u64 {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    START.elapsed().as_nanos() as u64
+    super::clock::running_time().as_nanos() as u64
 }
 
 pub fn relax() {
@@ -158,6 +155,8 @@ pub fn exit() -> ! {
         with_current(|thread| thread.yielder.suspend(Pause::Stop));
     }
 }
+
+pub use self::exit as trap;
 
 pub fn keep_rolled() {}
 

@@ -241,10 +241,16 @@ pub fn fault_sink() -> u64 {
     // SAFETY: only the host writes the variable, before any launch.
     let sink = unsafe { (&raw const FAULT_SINK).read_volatile() };
     if sink == 0 {
-        // SAFETY: ends the kernel.
-        unsafe { asm!("trap;", options(noreturn, nostack)) }
+        trap();
     }
     sink
+}
+
+/// Ends every kernel of the CUDA context, and fails all its later calls.
+#[inline(always)]
+pub fn trap() -> ! {
+    // SAFETY: ends the kernel.
+    unsafe { asm!("trap;", options(noreturn, nostack)) }
 }
 
 /// Ends this thread after it has reported a fault. Unlike a trap, it leaves the CUDA context alive.

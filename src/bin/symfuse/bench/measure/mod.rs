@@ -86,7 +86,8 @@ impl<'a, T: Scalar> Bench<'a, T> {
         let ours = CollectiveOptions::new().algorithm(args.algo.algorithm());
         let ours = args.block_threads.into_iter().fold(ours, CollectiveOptions::block_threads);
         let ours = args.blocks.into_iter().fold(ours, CollectiveOptions::blocks);
-        let through_nccl = CollectiveOptions::new().algorithm(Algorithm::Nccl);
+        // As a rival, NCCL pays for none of our checks.
+        let through_nccl = CollectiveOptions::new().algorithm(Algorithm::Nccl).unchecked_nccl(true);
         let nccl = args.vs.map(|_| through_nccl);
         let contenders =
             world.each(|comm| iter::once(ours).chain(nccl).map(|options| Collectives::new(comm, &options)).collect());

@@ -77,7 +77,9 @@ impl<'a, T: Half> Bench<'a, T> {
         let largest = Shape { tokens: most(|shape| shape.tokens), hidden: most(|shape| shape.hidden), fp8: None };
         let values = Data::<T>::random(1, largest.hidden).input(0, largest);
         let ranks = world.each(|comm| {
-            let collectives = |algorithm| Collectives::new(comm, &CollectiveOptions::new().algorithm(algorithm));
+            // As a rival, NCCL pays for none of our checks.
+            let options = CollectiveOptions::new().unchecked_nccl(true);
+            let collectives = |algorithm| Collectives::new(comm, &options.algorithm(algorithm));
             let stream = comm.stream().filter(|_| with_nccl);
             let mut rank = Rank {
                 plain: stream.map(|stream| stream.alloc_zeros(largest.len())).transpose()?,
