@@ -17,6 +17,8 @@ PYTHON_LINTERS := ruff==0.14.0 mypy==1.18.2
 
 PREFIX ?= /usr/local
 PROFILE := release
+# The whole `symfuse` command, which the library leaves out by default.
+COMMAND := --features symfuse/cli-ptx
 
 PIP_INSTALL := python3 -m pip install --quiet --no-deps --upgrade --disable-pip-version-check --target
 CUDA_BIN := .tools/cuda/nvidia/cu13/bin
@@ -24,6 +26,12 @@ NCCL := .tools/nccl/nvidia/nccl
 FATBINS := .tools/nccl_reference.fatbin .tools/nccl_rivals.fatbin .tools/linked.fatbin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export PATH := $(CURDIR)/$(CUDA_BIN):$(PATH)
+
+# The examples that stand outside the workspace, as users' projects do. With its versions, profile and target folder,
+# they reuse what it has built of other people's crates.
+PROJECTS := examples/walkthrough examples/clipped-mean
+in_projects = for project in $(PROJECTS); do \
+	(cd $$project && CARGO_TARGET_DIR=$(abspath $(TARGET)) CARGO_PROFILE_DEV_DEBUG=line-tables-only cargo $(1)) || exit; done
 
 # With a GPU, and no NCCL of the user's choice, use one that lets ranks share it.
 ifneq ($(and $(wildcard /dev/nvidiactl),$(if $(SYMFUSE_NCCL),,unset)),)
@@ -33,15 +41,21 @@ endif
 
 .PHONY: run test test-layouts test-install test-packages lint install gpu-bundle release rust-src cuda-tools
 
-run: rust-src $(GPU_SET_UP)
-	cargo run --release --locked --no-default-features --features cli -- bench all-reduce --ranks 4 -b 8 -e 2M -f 8
+# This machine's GPUs. Before CUDA 12.9, Blackwell needs the code for 9.0, which costs no more time.
+GPU_ARCHS = $(patsubst 10.%,9.0 10.%,$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| grep -E '^[0-9]+\.[0-9]$$'))
 
-test: rust-src $(GPU_SET_UP)
-	cargo test --workspace --locked
+run: export SYMFUSE_ARCHS ?= $(or $(GPU_ARCHS),$(if $(wildcard /dev/nvidiactl),,none))
+run: rust-src $(GPU_SET_UP)
+	cargo run --release --locked --features cli -- bench all-reduce --ranks 4 -b 8 -e 2M -f 8
+
+test: rust-src $(GPU_SET_UP) $(PROJECTS:=/Cargo.lock)
+	cargo test --workspace --locked $(COMMAND)
 	cargo test --locked -p symfuse-kernels --features experimental --test experimental
+	$(call in_projects,test)
 
 test-layouts: rust-src cuda-tools $(addprefix .tools/headers/,$(NCCL_SERIES))
-	NCCL_HEADERS=$(CURDIR)/.tools/headers cargo test --workspace --locked --lib -- --ignored every_supported_series
+	NCCL_HEADERS=$(CURDIR)/.tools/headers cargo test --workspace --locked $(COMMAND) --lib -- --ignored every_supported_series
 
 test-install: rust-src $(CUDA_TOOLKIT)/bin/nvcc $(NCCL)/lib/libnccl.so.2
 	scripts/test-install $(CUDA_TOOLKIT) $(NCCL) $(TARGET)/test-install
@@ -49,15 +63,17 @@ test-install: rust-src $(CUDA_TOOLKIT)/bin/nvcc $(NCCL)/lib/libnccl.so.2
 test-packages: rust-src
 	scripts/test-packages
 
-lint: rust-src .tools/python/bin/mypy
+lint: rust-src .tools/python/bin/mypy $(PROJECTS:=/Cargo.lock)
 	PATH=$(CURDIR)/.tools/python/bin:$$PATH PYTHONPATH=.tools/python scripts/lint
+	$(call in_projects,fmt --all --check)
+	$(call in_projects,clippy --all-targets -- -D warnings)
 
 install: rust-src
-	cargo build --profile $(PROFILE) --locked -p symfuse -p symfuse-capi
+	cargo build --profile $(PROFILE) --locked $(COMMAND) -p symfuse -p symfuse-capi
 	scripts/install $(TARGET)/$(PROFILE:dev=debug) "$(DESTDIR)$(PREFIX)"
 
 release: rust-src
-	cargo build --release --locked -p symfuse -p symfuse-capi -p symfuse-tests -p symfuse-benchmarks
+	cargo build --release --locked $(COMMAND) -p symfuse -p symfuse-capi -p symfuse-tests -p symfuse-benchmarks
 
 gpu-bundle: release $(FATBINS)
 	rm -rf gpu-bundle && mkdir gpu-bundle
@@ -67,6 +83,9 @@ gpu-bundle: release $(FATBINS)
 	cp $(FATBINS) gpu-bundle/
 	cp scripts/run-gpu-bundle gpu-bundle/run
 	@du -sh gpu-bundle
+
+examples/%/Cargo.lock: Cargo.lock
+	cp $< $@
 
 rust-src:
 	@scripts/install-rust-src

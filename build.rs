@@ -5,7 +5,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     #[cfg(feature = "cli-ptx")]
     {
         use symfuse_builder::{Arch, PtxBuilder};
-        PtxBuilder::shipped("symfuse-linkable")?.archs(Arch::ALL.iter().copied()).build("device")?;
+        let functions = PtxBuilder::dependency("symfuse-linkable")?;
+        functions.archs(Arch::ALL.iter().copied()).derive_sm90_from_sm100f().build("device")?;
     }
     Ok(())
 }

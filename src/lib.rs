@@ -1,7 +1,7 @@
 //! Fused GPU communication kernels in Rust, over NCCL's symmetric memory.
 //!
-//! This crate is the host interface, with the ready-made kernels embedded. Device code is in
-//! [`kernels`], and `symfuse-builder` compiles it to PTX.
+//! This crate is the host interface. Device code is in [`kernels`], and `symfuse-builder` compiles it to PTX.
+//! The default feature `collectives` adds the ready-made collectives.
 //!
 //! ```
 //! use symfuse::{CollectiveOptions, Collectives, Options, Sum, World, bf16};
@@ -19,9 +19,16 @@
 //! # Ok::<(), symfuse::Error>(())
 //! ```
 
+#[cfg(feature = "collectives")]
+pub use symfuse_collectives::{
+    self as collectives, Algorithm, Average, Calls, Collective, CollectiveOptions, Collectives, Complex, Group,
+    NormElement, Normed, Operator, Plan, PreMulSum, ScaledElement, group,
+};
 pub use symfuse_host::*;
 pub use symfuse_kernels as kernels;
-pub use symfuse_kernels::{Element, F8E4M3, F8E5M2, Fault, FaultKind, bf16, f16};
+pub use symfuse_kernels::{
+    Element, ElementType, F8E4M3, F8E5M2, Fault, FaultKind, Max, Min, Product, ReduceOp, Sum, bf16, f16,
+};
 
 /// Compiles and runs the examples in the manual.
 #[cfg(doctest)]

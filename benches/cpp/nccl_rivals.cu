@@ -1,4 +1,4 @@
-// NCCL's building blocks, called as benches/device calls ours, and an all-reduce made of them.
+// NCCL's primitives, called as benches/device calls ours, and an all-reduce made of them.
 
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>

@@ -1,5 +1,5 @@
 //! Compiles the benchmarks' kernels.
 
 fn main() -> Result<(), symfuse_builder::Error> {
-    symfuse_builder::PtxBuilder::new("../device").build("benchmarks")
+    symfuse_builder::PtxBuilder::dependency("symfuse-benchmark-kernels")?.build("benchmarks")
 }

@@ -1,22 +1,42 @@
-//! Why a crate could not be compiled.
-
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 /// Why a crate could not be compiled. `Debug` prints the message too, so that `main` can return it.
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The standard library's source is not in this folder, where the toolchain keeps it.
+    #[error(
+        "compiling for the GPU needs the standard library's source, which is not in {0}; \
+         install it with `rustup component add rust-src`"
+    )]
     MissingRustSrc(PathBuf),
     /// This folder holds no `Cargo.toml`.
+    #[error("{0} holds no Cargo.toml; name the device crate's folder")]
     NoCrate(PathBuf),
+    /// This package is not a direct dependency, or does not say where it is.
+    #[error(
+        "Cargo has not told this build script where `{0}` is; it must be under [dependencies], \
+         with `links = \"{0}\"` and a build script that prints `cargo::metadata=dir=` and its folder"
+    )]
+    NoDependency(String),
+    /// `SYMFUSE_ARCHS` holds this, which names no GPU.
+    #[error(
+        "SYMFUSE_ARCHS holds `{0}`, which names no GPU; list compute capabilities, \
+         as in `sm_90`, `90` or `8.6,9.0`, or set it to `none` alone"
+    )]
+    UnknownGpu(String),
     /// The device compiler failed, and printed this.
+    #[error("the device crate does not compile for the GPU:\n\n{0}")]
     Compile(String),
     /// The list of architectures is empty.
+    #[error("no architecture was chosen; pass at least one to `archs`")]
     NoArch,
     /// `OUT_DIR` is not set.
+    #[error("OUT_DIR is not set; call `build` from build.rs, or use `compile`")]
     NotInBuildScript,
     /// A file or a program could not be used.
+    #[error("{0}: {1}")]
     Io(PathBuf, io::Error),
 }
 
@@ -26,28 +46,8 @@ impl Error {
     }
 }
 
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::MissingRustSrc(dir) => write!(
-                f,
-                "compiling for the GPU needs the standard library's source, which is not in {}; \
-                 install it with `rustup component add rust-src`",
-                dir.display(),
-            ),
-            Self::NoCrate(dir) => write!(f, "{} holds no Cargo.toml; name the device crate's folder", dir.display()),
-            Self::Compile(output) => write!(f, "the device crate does not compile for the GPU:\n\n{output}"),
-            Self::NoArch => f.write_str("no architecture was chosen; pass at least one to `archs`"),
-            Self::NotInBuildScript => f.write_str("OUT_DIR is not set; call `build` from build.rs, or use `compile`"),
-            Self::Io(path, error) => write!(f, "{}: {error}", path.display()),
-        }
-    }
-}
-
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
 }
-
-impl std::error::Error for Error {}

@@ -14,7 +14,7 @@ add_library(nccl INTERFACE)
 target_include_directories(nccl SYSTEM INTERFACE ${NCCL_INCLUDE_DIR})
 target_link_libraries(nccl INTERFACE ${NCCL_LIBRARY} Threads::Threads)
 
-# 1. Call the building blocks, linked at build time
+# 1. Call the primitives, linked at build time
 add_executable(call_blocks call_blocks.cu)
 target_link_libraries(call_blocks PRIVATE nccl)
 symfuse_link_device(call_blocks)

@@ -1,4 +1,4 @@
-// Calls a building block from the program's own kernel, linked at build time.
+// Calls a primitive from the program's own kernel, linked at build time.
 // Usage: call_blocks [RANKS]
 
 #include "all_reduce_kernel.cu"

@@ -3,5 +3,5 @@
 use symfuse_builder::{Arch, Error, PtxBuilder};
 
 fn main() -> Result<(), Error> {
-    PtxBuilder::new("../kernels").archs([Arch::Sm80, Arch::Sm90]).build("examples")
+    PtxBuilder::dependency("symfuse-example-kernels")?.archs([Arch::Sm80, Arch::Sm90]).build("examples")
 }

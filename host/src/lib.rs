@@ -1,23 +1,24 @@
-//! The host side of symfuse: communicators, symmetric buffers, launches and checked collectives, on
-//! GPUs through NCCL or on the CPU back end.
+//! The host side of symfuse: communicators, symmetric buffers and launches, on GPUs through NCCL or on
+//! the CPU back end. It has no kernel of its own.
 //!
 //! The CUDA driver and NCCL are loaded at run time, so building needs neither.
 //!
 //! ```
-//! use symfuse_host::{CollectiveOptions, Collectives, Options, Sum, World};
+//! use symfuse_host::{Options, World};
 //!
 //! // On GPUs: `World::gpu(&[0, 1, 2, 3], &Options::new())`.
 //! let world = World::cpu(4, &Options::new())?;
-//! let sums = world.each(|comm| {
-//!     let mut data = comm.alloc::<f32>(1000)?;
-//!     let collectives = Collectives::new(comm, &CollectiveOptions::new())?;
-//!     data.write(&[comm.rank() as f32; 1000])?;
-//!     collectives.all_reduce_in_place(&mut data, Sum)?;
+//! let contents = world.each(|comm| {
+//!     let mut data = comm.alloc::<u32>(2)?;
+//!     data.slice_mut(1..)?.write(&[comm.rank()])?;
 //!     data.read()
 //! })?;
-//! assert_eq!(sums, vec![vec![6.0; 1000]; 4]);
+//! assert_eq!(contents[3], [0, 3]);
 //! # Ok::<(), symfuse_host::Error>(())
 //! ```
+//!
+//! [`Function::launch`] enqueues a kernel as it is. An [`Executor`] adds the checks with which a kernel
+//! can be wrapped in a safe function.
 //!
 //! # Set-up calls
 //!
@@ -26,57 +27,40 @@
 //! stream. If a rank fails, disagrees or does not come by the [timeout](Options::timeout), all get
 //! an error. Launches only enqueue, so one thread can make them for many ranks.
 
-mod buffer;
-mod collectives;
-mod communicator;
-mod cpu;
-mod dev_comm;
-mod element;
-mod error;
-mod function;
-mod gpu;
-mod graph;
-mod grid;
-mod health;
-mod launcher;
-mod messages;
+mod backend;
+mod comm;
+mod common;
+mod launch;
+mod memory;
 mod nccl;
-mod options;
-mod ptx;
-mod rank;
-mod rendezvous;
-mod signature;
-mod sync;
-mod version;
-mod view;
-mod wait;
-mod watchdog;
-mod world;
 
-pub use buffer::{Plain, SymBuffer};
-#[doc(hidden)]
-pub use collectives::foreign;
-pub use collectives::{
-    Algorithm, Average, Calls, Collective, CollectiveOptions, Collectives, Group, Input, NormElement, Normed, Operator,
-    Output, Plan, PreMulSum, ReduceOp, ScaledElement, group,
-};
-pub use communicator::{Backend, Communicator, Properties};
-pub use cpu::Traffic;
+pub use backend::gpu::{GpuInfo, driver_version, gpus, prepare_shared_gpu};
+pub use backend::set_up::SetUp;
+pub use backend::stream::Stream;
+pub use comm::communicator::Communicator;
+pub use comm::launcher::Launcher;
+pub use comm::world::World;
+pub use common::error::{Error, Result};
+pub use common::grid::Grid;
+pub use common::options::Options;
+pub use common::properties::{Backend, Properties, Requirements, Traffic};
+pub use common::signature::Signature;
+pub use common::threads::on_threads;
+pub use common::version::Version;
 pub use cudarc;
-pub use dev_comm::{DeviceCommunicator, Requirements};
-pub use error::{Error, Result};
-pub use function::{Args, Function};
-pub use gpu::{GpuInfo, driver_version, gpus, prepare_shared_gpu};
-pub use graph::Graph;
-pub use grid::Grid;
-pub use launcher::Launcher;
-pub use nccl::{UniqueId, nccl_version};
-pub use num_complex::Complex;
-pub use options::Options;
-pub use ptx::Ptx;
-#[doc(hidden)]
-pub use ptx::{FUSED_PTX, READY_MADE_PTX};
-pub use symfuse_kernels::{Max, Min, Product, Sum};
-pub use version::Version;
-pub use view::{SymView, SymViewMut};
-pub use world::World;
+pub use launch::call::Call;
+pub use launch::dev_comm::DeviceCommunicator;
+pub use launch::executor::{Executor, ExecutorOptions};
+pub use launch::function::{Args, Function};
+pub use launch::graph::Graph;
+pub use launch::launches::Launches;
+pub use launch::network::Message;
+pub use launch::pieces::{Copier, Piece, Pieces};
+pub use memory::buffer::SymBuffer;
+pub use memory::operand::{Buffer, Input, Output};
+pub use memory::place::{Place, Side};
+pub use memory::view::{Plain, SymView, SymViewMut};
+pub use nccl::library::{UniqueId, nccl_version};
+pub use nccl::transfer::{Reduction, Transfer};
+pub use symfuse_kernels::ReduceOp;
+pub use symfuse_ptx::{Ptx, include_ptx};

@@ -3,8 +3,6 @@
 
 use bytemuck::{Pod, Zeroable};
 
-pub use crate::arch::inlined;
-
 /// The first 32 bytes of what an `ncclWindow_t` points to, the same in every NCCL version.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -81,8 +79,8 @@ pub struct DevComm {
     /// A grid of up to this many blocks leaves room on the GPU for the next kernel to start early.
     pub small_grid: u32,
     pub board_slots: u32,
-    /// Where LSA rank 0's desk is mapped. Only a signed launch needs one.
-    pub desk_base: u64,
+    /// Where LSA rank 0's call check is mapped. Only a signed launch needs one.
+    pub check_base: u64,
     pub signature: Signature,
 }
 
@@ -150,12 +148,13 @@ pub const fn board_bytes(slots: u32) -> u32 {
     BOARD_HEAD_BYTES + 2 * slots * PACKET_BYTES
 }
 
-pub const DESK_HEAD_BYTES: u32 = 128;
-pub const GREETING_BYTES: u32 = 8;
+pub const CHECK_HEAD_BYTES: u32 = 128;
+pub const HANDSHAKE_BYTES: u32 = 8;
 
-/// The memory that a desk takes: its head, a farewell from each rank, and a greeting from each for each barrier.
-pub const fn desk_bytes(barriers: u32, lsa_size: u32) -> u64 {
-    DESK_HEAD_BYTES as u64 + (1 + barriers as u64) * (lsa_size * GREETING_BYTES) as u64
+/// The memory that a call check takes: its head, and from each rank a failure flag and each
+/// barrier's handshake.
+pub const fn check_bytes(barriers: u32, lsa_size: u32) -> u64 {
+    CHECK_HEAD_BYTES as u64 + (1 + barriers as u64) * (lsa_size * HANDSHAKE_BYTES) as u64
 }
 
 /// A row has one packet for each thread of a warp.
@@ -215,11 +214,36 @@ pub struct RankState {
     /// What the ranks reduce with `Max` after such a collective, to find out whether all have done their part.
     pub verdict: u64,
     /// And before it, to find out whether they agree on it.
-    pub ballot: [[u64; 2]; BALLOT_PAIRS],
+    pub comparison: [[u64; 2]; COMPARISON_PAIRS],
 }
 
 /// The collective's number, the refusals, the hash, and the signature's half words.
-pub const BALLOT_PAIRS: usize = 3 + 2 * SIGNATURE_WORDS;
+pub const COMPARISON_PAIRS: usize = 3 + 2 * SIGNATURE_WORDS;
+
+/// What one launch of the control kernel does.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Step(pub(crate) u32);
+
+impl Step {
+    /// Takes the place of a call that was refused.
+    pub const REFUSE: Self = Self(0);
+    /// Tells the host that NCCL's kernels follow.
+    pub const BEGIN: Self = Self(1);
+    /// Begins a collective, and fills in the comparison.
+    pub const PROPOSE: Self = Self(2);
+    /// Reads the reduced comparison.
+    pub const COMPARE: Self = Self(3);
+    /// Fills in the verdict.
+    pub const CONFIRM: Self = Self(4);
+    /// Reads the reduced verdict, and ends the collective.
+    pub const CONCLUDE: Self = Self(5);
+    /// Tells the host that NCCL's kernels have ended, and fails if the rank has, or a peer has set its flag.
+    pub const END: Self = Self(6);
+    /// Compares a signed launch with the peers', and orders all ranks' earlier work before their later work.
+    /// The communicator has a call check.
+    pub const MEET: Self = Self(7);
+}
 
 /// A long wait tells its time in units of this many bits of nanoseconds: about a millisecond.
 pub const WAIT_UNIT_BITS: u32 = 20;
@@ -258,14 +282,7 @@ pub const FAILED_ON_HOST: u32 = 0x102;
 /// A call of rank `details[0]` was refused, and that of rank `details[1]` was not.
 pub const REFUSED: u32 = 0x103;
 /// What came through NCCL shows that some other rank has failed.
-pub const SPOILT: u32 = 0x104;
-
-impl FaultRecord {
-    /// The fault, if there has been one.
-    pub fn decode(self) -> Option<crate::Fault> {
-        crate::Fault::from_record(self)
-    }
-}
+pub const CORRUPTED: u32 = 0x104;
 
 /// The global variable of each module in which the host puts the address of the [`FaultSink`].
 pub const FAULT_SINK_SYMBOL: &core::ffi::CStr = c"symfuse_fault_sink";
@@ -274,36 +291,4 @@ pub const FAULT_SINK_SYMBOL: &core::ffi::CStr = c"symfuse_fault_sink";
 /// with its shape in the 16 bits that no real address uses.
 pub const fn emulated_multicast_base(flat_base: u64, stride_4g: u8, lsa_size: u8) -> u64 {
     flat_base | (stride_4g as u64) << 48 | (lsa_size as u64) << 56
-}
-
-/// What a kernel's body may return. Any other error would reach nobody.
-#[diagnostic::on_unimplemented(message = "a kernel returns nothing or `Result<(), Timeout>`, not `{Self}`")]
-pub trait KernelResult: Sized {
-    /// # Safety
-    ///
-    /// `comm` is the one that this kernel was launched with.
-    #[inline(always)]
-    unsafe fn end(self, _comm: &crate::DevComm) {}
-}
-
-impl KernelResult for () {}
-
-impl KernelResult for Result<(), crate::Timeout> {
-    #[inline(always)]
-    unsafe fn end(self, comm: &crate::DevComm) {
-        if self.is_err() {
-            // SAFETY: the same contract.
-            unsafe { crate::failure::conclude(&comm.0) }
-        }
-    }
-}
-
-/// Leaves a comment in the PTX, which the builder turns into the entry's `.maxntid`: rustc has no
-/// way to state launch bounds.
-#[cfg(target_arch = "nvptx64")]
-#[inline(always)]
-pub fn mark_max_threads<const THREADS: u32>() {
-    const { assert!(THREADS >= 1 && THREADS <= 1024, "a block has from 1 to 1024 threads") };
-    // SAFETY: a comment.
-    unsafe { core::arch::asm!("// symfuse max_threads {}", const THREADS, options(nomem, nostack)) }
 }

@@ -1,6 +1,7 @@
-//! Whole all-reduce kernel bodies, made of the building blocks.
+//! Whole all-reduce kernel bodies, made of the primitives.
 //!
-//! The ranks are those of the LSA team, so across nodes the result is the node's.
+//! The ranks are those of the LSA team, so across nodes the result is the node's. Each body gives [`Timeout`]
+//! if one of them is missing.
 //!
 //! # The contract of an all-reduce
 //!
@@ -14,22 +15,30 @@
 
 use core::ops::Range;
 
-use crate::arch::thread;
-use crate::reduce_copy::{Turn, reduce_copy};
-use crate::{
-    Block, Coop, Count, DevComm, Element, LsaBarrier, Mailbox, Op, Shots, SymPtr, Timeout, await_earlier_kernels,
-    checks,
-};
+use crate::coop::{Block, Coop};
+use crate::fault::Timeout;
+use crate::memory::comm::DevComm;
+use crate::memory::contract;
+#[cfg(not(symfuse_lacks = "multimem"))]
+use crate::memory::multimem::{MultimemHandle, MultimemSum};
+use crate::memory::window::SymPtr;
+use crate::reduce::core_loop::Turn;
+#[cfg(not(symfuse_lacks = "multimem"))]
+use crate::reduce::core_loop::{run, work::Plain};
+use crate::sync::barrier::LsaBarrier;
+use crate::sync::mailbox::{Mailbox, Shots};
+use crate::sync::overlap::await_earlier_kernels;
+use crate::types::count::Count;
+use crate::types::element::Element;
+use crate::types::op::Op;
+#[cfg(not(symfuse_lacks = "multimem"))]
+use crate::types::op::Sum;
 
 /// The parts of a push start at multiples of this, so that a warp's access is whole cache lines.
 const PART_ALIGNMENT: u64 = 256;
 
 /// Folds all ranks' `send` with `op`, in rank order, into all ranks' `recv`, through the blocks'
 /// [`Mailbox`]es. It is the quickest way for small messages, and needs no window.
-///
-/// # Errors
-///
-/// [`Timeout`] if a rank is missing.
 ///
 /// # Safety
 ///
@@ -44,7 +53,7 @@ pub unsafe fn push<T: Element>(
     op: impl Op<T>,
     count: impl Count,
 ) -> Result<(), Timeout> {
-    let Range { start, end } = own_part::<T>(checks::count(count).ok_or(Timeout)?);
+    let Range { start, end } = own_part::<T>(contract::count(count).ok_or(Timeout)?);
     // SAFETY: the blocks' parts are disjoint, and the same on all ranks.
     unsafe {
         let mut mailbox = Mailbox::open(block, comm, Block::this().index()).awaiting_earlier_kernels();
@@ -52,9 +61,10 @@ pub unsafe fn push<T: Element>(
     }
 }
 
-/// The elements of a push that this block takes. They may be none.
+/// The elements that this block takes when the grid pushes `count`. They may be none, and start at a
+/// multiple of 256 bytes.
 #[inline(always)]
-pub(crate) fn own_part<T: Element>(count: u64) -> Range<u64> {
+pub fn own_part<T: Element>(count: u64) -> Range<u64> {
     let (index, unit) = (Block::this().index(), PART_ALIGNMENT / T::BYTES);
     let part = count.div_ceil((unit * u64::from(Block::this().count())).max(1)) * unit;
     count.min(u64::from(index) * part)..count.min(u64::from(index + 1) * part)
@@ -63,10 +73,6 @@ pub(crate) fn own_part<T: Element>(count: u64) -> Range<u64> {
 /// Gives the bits of [`push`] with the least traffic: between two barriers, each block of each rank
 /// loads its share from all ranks and stores the result to them. Of `S` bytes and `n` ranks, each
 /// rank loads `(n - 1)S / n` from its peers and stores as many.
-///
-/// # Errors
-///
-/// [`Timeout`] if a rank is missing.
 ///
 /// # Safety
 ///
@@ -84,11 +90,9 @@ pub unsafe fn pull<T: Element>(
     unsafe {
         await_earlier_kernels(comm);
         let barrier = LsaBarrier::open(block, comm, Block::this().index());
-        between_barriers(
-            comm,
-            barrier,
+        barrier.around(
             #[inline(always)]
-            || reduce_copy(block, Turn::among_ranks(comm), send.over(comm), recv.over(comm), op, count),
+            || Turn::among_ranks(comm).reduce_copy(block, send.over(comm), recv.over(comm), op, count),
         )
     }
 }
@@ -96,49 +100,27 @@ pub unsafe fn pull<T: Element>(
 /// Has the switch sum all ranks' `send` into all ranks' `recv`. Its order of addition is not
 /// stated, so the bits may differ from [`pull`]'s. It needs sm_90 or later.
 ///
-/// # Errors
-///
-/// [`Timeout`] if a rank is missing.
-///
 /// # Safety
 ///
 /// The [contract of an all-reduce](self#the-contract-of-an-all-reduce). `comm` has a multicast group.
 #[cfg(not(symfuse_lacks = "multimem"))]
 #[inline(always)]
-pub unsafe fn multimem<T: crate::MultimemSum>(
+pub unsafe fn multimem<T: MultimemSum>(
     block: impl Coop,
     comm: &DevComm,
     send: SymPtr<T>,
     recv: SymPtr<T>,
     count: impl Count,
 ) -> Result<(), Timeout> {
-    let group = crate::MultimemHandle::from_raw(comm.0.multicast_base, comm.lsa_team());
+    let group = MultimemHandle::from_raw(comm.0.multicast_base, comm.lsa_team());
     let (send, recv) = (send.multimem(group), recv.multimem(group));
     // SAFETY: the same contract.
     unsafe {
         await_earlier_kernels(comm);
         let barrier = LsaBarrier::open_multimem(block, comm, Block::this().index());
-        between_barriers(
-            comm,
-            barrier,
+        barrier.around(
             #[inline(always)]
-            || reduce_copy(block, Turn::among_ranks(comm), send, recv, crate::Sum, count),
+            || run(block, Turn::among_ranks(comm), send, recv, Plain(Sum), count),
         )
     }
-}
-
-/// Runs `work` while no rank's other kernels do.
-#[inline(always)]
-pub(crate) fn between_barriers(
-    comm: &DevComm,
-    mut barrier: LsaBarrier<impl Coop>,
-    work: impl FnOnce(),
-) -> Result<(), Timeout> {
-    barrier.meet()?;
-    // The peers' blocks have their places on the GPU now, however large the grid.
-    if comm.allows_overlap() {
-        thread::let_next_kernel_start();
-    }
-    work();
-    barrier.sync()
 }

@@ -1,11 +1,12 @@
 //! How a kernel tells the host what went wrong, without killing the CUDA context.
+//!
+//! The contract of every unsafe call: `sink` is the address of a live [`FaultSink`].
 
 use core::fmt;
 use core::mem::offset_of;
 
-use crate::Block;
 use crate::abi::{FaultRecord, FaultSink};
-use crate::arch::{memory, thread};
+use crate::arch::{block_number, memory, thread};
 
 macro_rules! fault_kinds {
     (|$a:ident, $b:ident| $($(#[$doc:meta])* $name:ident = $code:literal: $message:literal,)*) => {
@@ -17,13 +18,14 @@ macro_rules! fault_kinds {
             $($(#[$doc])* $name = $code,)*
         }
 
-        impl Fault {
-            pub(crate) fn from_record(FaultRecord { kind, block, details, .. }: FaultRecord) -> Option<Self> {
-                let kind = match kind {
+        impl FaultRecord {
+            /// The fault, if there has been one.
+            pub fn decode(self) -> Option<Fault> {
+                let kind = match self.kind {
                     $($code => FaultKind::$name,)*
                     _ => return None,
                 };
-                Some(Self { kind, block, details })
+                Some(Fault { kind, block: self.block, details: self.details })
             }
         }
 
@@ -104,28 +106,55 @@ impl Fault {
     }
 }
 
+/// A peer did not come in time, or this rank has been aborted or has failed in another way.
+///
+/// The host has been told the cause. The kernel should end without touching peers' memory. A late
+/// peer may still write to this rank's windows, until its own kernel ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Timeout;
+
+impl fmt::Display for Timeout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the kernel gave up waiting for a peer")
+    }
+}
+
+impl core::error::Error for Timeout {}
+
+/// Has this thread's misaligned or unmapped access end the launch with a fault.
+#[cfg(not(target_arch = "nvptx64"))]
+pub fn report_violations() {
+    use symfuse_simulator::thread::{Violation, on_violation};
+
+    on_violation(|violation| match violation {
+        Violation::Misaligned { address, bytes } => raise(FaultKind::Misaligned, [address, bytes]),
+        Violation::Unmapped { address, bytes } => raise(FaultKind::BadAddress, [address, bytes]),
+    });
+}
+
+#[cfg(all(target_arch = "nvptx64", symfuse_builder))]
+#[panic_handler]
+fn report_panic(_: &core::panic::PanicInfo<'_>) -> ! {
+    raise(FaultKind::Panic, [0, 0]);
+    thread::exit_after_panic()
+}
+
 /// Reports to the sink that the host gave this module.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn raise(kind: FaultKind, details: [u64; 2]) {
     // SAFETY: the host keeps the sink alive for as long as the module.
     unsafe { raise_to(thread::fault_sink(), kind, details) }
 }
 
-/// # Safety
-///
-/// `sink` is the address of a live [`FaultSink`].
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn raise_to(sink: u64, kind: FaultKind, details: [u64; 2]) {
     // SAFETY: the same contract.
     unsafe { record(sink, kind as u32, details, |_| {}) }
 }
 
 /// Fails the rank. If this is the first cause, `write_more` gets the address of its [`FaultRecord`].
-///
-/// # Safety
-///
-/// `sink` is the address of a live [`FaultSink`].
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn record(sink: u64, kind: u32, [a, b]: [u64; 2], write_more: impl FnOnce(u64)) {
     // SAFETY: the sink is live and so is its record, which only the first thread to get here writes.
     unsafe {
@@ -134,7 +163,7 @@ pub unsafe fn record(sink: u64, kind: u32, [a, b]: [u64; 2], write_more: impl Fn
                 return;
             }
             let record = record_of(sink);
-            memory::store_bits(record + offset_of!(FaultRecord, block) as u64, 4, Block::this().index().into());
+            memory::store_bits(record + offset_of!(FaultRecord, block) as u64, 4, block_number().into());
             memory::store_bits(record + offset_of!(FaultRecord, details) as u64, 8, a);
             memory::store_bits(record + offset_of!(FaultRecord, details) as u64 + 8, 8, b);
             write_more(record);
@@ -144,18 +173,12 @@ pub unsafe fn record(sink: u64, kind: u32, [a, b]: [u64; 2], write_more: impl Fn
     }
 }
 
-/// # Safety
-///
-/// `sink` is the address of a live [`FaultSink`].
 #[inline(always)]
 pub unsafe fn record_of(sink: u64) -> u64 {
     // SAFETY: the sink is live.
     unsafe { memory::load_bits(sink + offset_of!(FaultSink, record) as u64, 8) }
 }
 
-/// # Safety
-///
-/// `sink` is the address of a live [`FaultSink`].
 #[inline(always)]
 pub unsafe fn flags(sink: u64) -> u32 {
     // SAFETY: the sink is live.
@@ -163,19 +186,12 @@ pub unsafe fn flags(sink: u64) -> u32 {
 }
 
 /// Zero until a cause is recorded. The host aborts by recording one, so this is a trip to its memory.
-///
-/// # Safety
-///
-/// `sink` is the address of a live [`FaultSink`].
 #[inline(always)]
 pub unsafe fn recorded_kind(sink: u64) -> u32 {
     // SAFETY: the sink is live, and so is its record.
     unsafe { memory::load_flag::<false>(record_of(sink) + offset_of!(FaultRecord, kind) as u64) }
 }
 
-/// # Safety
-///
-/// `sink` is the address of a live [`FaultSink`].
 #[inline(always)]
 pub unsafe fn has_failed(sink: u64) -> bool {
     // SAFETY: the sink is live.
@@ -183,10 +199,6 @@ pub unsafe fn has_failed(sink: u64) -> bool {
 }
 
 /// Not zero if the rank has failed.
-///
-/// # Safety
-///
-/// `sink` is the address of a live [`FaultSink`].
 #[inline(always)]
 pub unsafe fn failures(sink: u64) -> u32 {
     // SAFETY: the sink is live.

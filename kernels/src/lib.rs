@@ -1,4 +1,4 @@
-//! Building blocks for GPU kernels that reduce and copy across ranks, over NCCL's symmetric memory.
+//! Primitives for GPU kernels that reduce and copy across ranks, over NCCL's symmetric memory.
 //!
 //! The same source compiles to PTX and runs on the CPU back end. A complete all-reduce:
 //!
@@ -22,15 +22,16 @@
 //! }
 //! ```
 //!
-//! # The contract of the building blocks
+//! # The contract of the primitives
 //!
-//! Types cannot prove what another rank does, so the blocks are `unsafe`. The caller ensures that:
+//! The primitives are [`lsa_reduce_sum_copy`] and NCCL's fourteen other names for reducing and copying.
+//! Types cannot prove what another rank does, so they are `unsafe`. The caller ensures that:
 //!
 //! 1. Every thread of the group makes the call, with the same arguments.
 //! 2. Each side has at least one pointer. A closure gives the same pointer for the same index.
 //! 3. Every pointer is aligned for its element and valid for `count` elements on this rank.
 //! 4. A destination is either exactly a source, or overlaps no source and no other destination.
-//! 5. Nobody else writes a source, or touches a destination, during the call. The blocks do not
+//! 5. Nobody else writes a source, or touches a destination, during the call. The primitives do not
 //!    synchronise, and any thread of the group may handle any element. So put [`Coop::sync`]
 //!    between a call and other use of its memory, or an [`LsaBarrier`] if other ranks are involved.
 
@@ -40,72 +41,61 @@
 #[cfg(not(target_arch = "nvptx64"))]
 extern crate std;
 
+// The layers, lowest first: abi, arch, types, fault, checks, coop, memory, reduce, sync, kernel, support, all_reduce.
 #[doc(hidden)]
 pub mod abi;
 pub mod all_reduce;
 mod arch;
-mod average;
-mod barrier;
-mod blocks;
-mod board;
 mod checks;
-mod comm;
 mod coop;
-mod count;
-mod desk;
-mod element;
-#[cfg(feature = "entries")]
-#[doc(hidden)]
-pub mod entries;
-mod failure;
 mod fault;
-mod float;
-mod fragment;
-mod hooks;
 mod kernel;
-mod lanes;
-mod mailbox;
-mod multimem;
-mod op;
-mod operand;
-mod overlap;
-mod pack;
-mod patience;
-mod pointer;
-mod reduce_copy;
-mod team;
-mod unrolled;
-mod wide;
-mod window;
+mod memory;
+mod reduce;
+mod support;
+mod sync;
+mod types;
 
-#[cfg(not(target_arch = "nvptx64"))]
-#[doc(hidden)]
-pub use arch::cpu::simulator;
-pub use average::SumOver;
-pub use barrier::LsaBarrier;
-pub use blocks::*;
-pub use board::Board;
 pub use bytemuck;
-pub use comm::DevComm;
-pub use coop::{Block, Coop, Thread, Tile, Unrolled, Warp, WarpSpan};
-pub use count::Count;
-pub use element::Element;
-pub use failure::poison;
-pub use fault::{Fault, FaultKind};
-pub use float::{mul_add, sqrt};
 pub use float8::{F8E4M3, F8E5M2};
-pub use fragment::{FRAGMENT_LEN, Fragment};
 pub use half::{bf16, f16};
-pub use hooks::{Hooks, hooks, lsa_reduce_map_copy};
-#[cfg(not(target_arch = "nvptx64"))]
-pub use kernel::Kernel;
-pub use mailbox::{Mailbox, Shots};
-pub use multimem::{MulticastPtr, Multimem, MultimemCopy, MultimemHandle, MultimemSum};
-pub use op::{Max, Min, Op, Product, Sum, SumInF32};
-pub use operand::{Destination, FromFn, Source, Strided, from_fn, strided, strided_bytes};
-pub use overlap::{await_earlier_kernels, let_next_kernel_start};
-pub use patience::Timeout;
+
+pub use self::coop::{Block, Coop, Thread, Tile, Unrolled, Warp, WarpSpan};
+pub use self::fault::{Fault, FaultKind, Timeout};
+pub use self::memory::comm::DevComm;
+pub use self::memory::multimem::{MulticastPtr, Multimem, MultimemCopy, MultimemHandle, MultimemSum};
+pub use self::memory::operand::{Destination, FromFn, Source, Strided, from_fn, strided, strided_bytes};
+pub use self::memory::pointer::GlobalPtr;
+pub use self::memory::team::Team;
+pub use self::memory::window::{Peers, SymPtr, Window};
+pub use self::reduce::core_loop::Turn;
 #[cfg(not(symfuse_lacks = "bulk_copy"))]
-pub use reduce_copy::lsa_bulk_copy;
-pub use team::Team;
-pub use window::{Peers, SymPtr, Window};
+pub use self::reduce::core_loop::bulk::lsa_bulk_copy;
+pub use self::reduce::fragment::{FRAGMENT_LEN, Fragment};
+pub use self::reduce::hooks::{Hooks, hooks, lsa_reduce_map_copy};
+pub use self::reduce::primitives::*;
+pub use self::support::parts::{FENCED, Parts, TO_ALL};
+pub use self::sync::barrier::LsaBarrier;
+pub use self::sync::board::Board;
+pub use self::sync::failure::poison;
+pub use self::sync::mailbox::{Flow, Mailbox, Shots};
+pub use self::sync::overlap::{await_earlier_kernels, let_next_kernel_start};
+pub use self::types::average::SumOver;
+pub use self::types::count::Count;
+pub use self::types::element::{Element, ElementType};
+pub use self::types::float::{div, mul_add, sqrt};
+pub use self::types::op::{Max, Min, Op, Product, Sum, SumInF32};
+pub use self::types::reduce_op::ReduceOp;
+#[cfg(not(target_arch = "nvptx64"))]
+pub use self::{kernel::Kernel, support::SupportKernels};
+
+/// What this crate's macros expand to.
+#[doc(hidden)]
+pub mod __macros {
+    pub use crate::arch::unroll::inlined;
+    #[cfg(not(target_arch = "nvptx64"))]
+    pub use crate::fault::report_violations;
+    pub use crate::kernel::KernelResult;
+    #[cfg(target_arch = "nvptx64")]
+    pub use crate::kernel::mark_max_threads;
+}

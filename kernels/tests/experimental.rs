@@ -1,8 +1,8 @@
 //! The `experimental` feature on the CPU back end. It has a build of its own, because the other
 //! tests need the feature off.
 
-use symfuse_kernels::simulator::{Launch, Machine, Simulator};
 use symfuse_kernels::{Block, MulticastPtr, abi, multimem_copy};
+use symfuse_simulator::{Launch, Machine, Simulator};
 
 #[test]
 fn a_raw_multicast_store_may_start_and_end_inside_a_word() {

@@ -1,4 +1,4 @@
-// NCCL's own building blocks and barrier, for the differential tests. Each kernel mirrors one in
+// NCCL's own primitives and barrier, for the differential tests. Each kernel mirrors one in
 // tests/device and takes the same table.
 
 #include <cuda_bf16.h>

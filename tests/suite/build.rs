@@ -3,9 +3,9 @@
 use symfuse_builder::{Arch, Error, PtxBuilder};
 
 fn main() -> Result<(), Error> {
-    let with =
-        |features: &[&str]| features.iter().fold(PtxBuilder::new("../device"), |builder, &name| builder.feature(name));
-    PtxBuilder::new("../../benches/device").build("benchmarks")?;
+    let kernels = PtxBuilder::dependency("symfuse-test-kernels")?;
+    let with = |features: &[&str]| features.iter().fold(kernels.clone(), |builder, &name| builder.feature(name));
+    PtxBuilder::dependency("symfuse-benchmark-kernels")?.build("benchmarks")?;
     with(&["fusion"]).build("fusion")?;
     with(&["lsa"]).build("lsa")?;
     with(&["multimem"]).archs([Arch::Sm90, Arch::Sm100f]).build("multimem")?;

@@ -1,4 +1,4 @@
-//! Writes inputs and checks outputs on the GPU, one element at a time and with none of the building blocks.
+//! Writes inputs and checks outputs on the GPU, one byte at a time and with none of the primitives.
 //!
 //! Each element of each rank is a random level from -8 to 7. The host gives the bits of each level
 //! and of each sum of them, chosen so that sums are exact in any order.
@@ -27,8 +27,8 @@ pub struct Pattern {
 
 impl Pattern {
     #[inline(always)]
-    unsafe fn for_own_elements(&self, mut visit: impl FnMut(*mut u8, u32)) {
-        let (block, mask) = (Block::this(), u32::MAX >> (32 - 8 * self.element_bytes));
+    unsafe fn for_own_bytes(&self, mut visit: impl FnMut(*mut u8, u8)) {
+        let block = Block::this();
         let mut index = u64::from(block.index() * block.size() + block.thread_rank());
         while index < self.count {
             // Eight ranks take four bits each of one hash.
@@ -36,8 +36,9 @@ impl Pattern {
             let levels =
                 ((hash ^ hash >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32 >> (4 * self.first_rank);
             let entry = (0..self.ranks).fold(ZERO as u32, |sum, rank| sum + (levels >> (4 * rank) & 15) - 8);
-            let bits = (self.table.local().add(entry as usize).read() ^ self.poison) & mask;
-            visit((self.address + index * u64::from(self.element_bytes)) as *mut u8, bits);
+            let bits = self.table.local().add(entry as usize).read() ^ self.poison;
+            let element = (self.address + index * u64::from(self.element_bytes)) as *mut u8;
+            (0..self.element_bytes).for_each(|byte| visit(element.add(byte as usize), (bits >> (8 * byte)) as u8));
             index += u64::from(block.count() * block.size());
         }
     }
@@ -45,22 +46,13 @@ impl Pattern {
 
 kernel! {
     pub unsafe fn write_pattern(_comm: DevComm, pattern: Pattern) {
-        pattern.for_own_elements(|element, bits| match pattern.element_bytes {
-            1 => element.write(bits as u8),
-            2 => element.cast::<u16>().write(bits as u16),
-            _ => element.cast::<u32>().write(bits),
-        });
+        pattern.for_own_bytes(|byte, right| byte.write(right));
     }
 
     /// Sets `wrong` if any element differs.
     pub unsafe fn check_pattern(_comm: DevComm, pattern: Pattern, wrong: SymPtr<u32>) {
-        pattern.for_own_elements(|element, bits| {
-            let found = match pattern.element_bytes {
-                1 => element.read().into(),
-                2 => element.cast::<u16>().read().into(),
-                _ => element.cast::<u32>().read(),
-            };
-            if found != bits {
+        pattern.for_own_bytes(|byte, right| {
+            if byte.read() != right {
                 wrong.local().write(1);
             }
         });

@@ -1,114 +1,92 @@
-//! What one process measures.
-//!
-//! Starting NCCL takes longer than most jobs. So several start together, each writes a line when it
-//! is ready, and then one at a time is told to go by a line on its input.
+//! What each process measures.
 
-use std::io::{BufRead, BufReader, Write, stdin};
-use std::process::{self, Child, ChildStdout, Command, Stdio};
+use std::path::Path;
 use std::time::Duration;
-use std::{env, fmt, thread};
+use std::{fs, process, thread};
 
-use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use anyhow::Result;
 use symfuse::{Options, World};
+use symfuse_harness::{Setting, child};
 
+use crate::cases::{LAYOUTS, LINKED_LAYOUTS, RANKS};
+use crate::measure::{collectives, primitives};
 use crate::results::Results;
-use crate::setting::{Setting, VARIABLES};
-use crate::{blocks, collectives, first_call};
 
+const FIRST_CALL: &str = "first call";
+/// How many jobs start together.
+const BATCH: usize = 10;
 /// NCCL's kernels have no deadline, so the job has one.
 const DEADLINE: Duration = Duration::from_secs(180);
 
-#[derive(Serialize, Deserialize)]
-pub enum Job {
-    Blocks,
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Part {
+    #[value(name = "blocks")]
+    Primitives,
     Linked,
-    FirstCall,
-    Collectives { ranks: u32, setting: Setting },
+    Collectives,
 }
 
-/// A job's process. It ends by itself if this is dropped before it has been told to go.
-pub struct Started<'a> {
-    pub job: &'a Job,
-    child: Child,
-    output: BufReader<ChildStdout>,
+pub struct Job {
+    name: String,
+    part: Part,
+    ranks: u32,
+    setting: Setting,
+    with_rivals: bool,
 }
 
 impl Job {
-    pub fn all() -> impl Iterator<Item = Self> {
-        let of = |ranks| Setting::all(ranks).into_iter().map(move |setting| Self::Collectives { ranks, setting });
-        [Self::Blocks, Self::Linked, Self::FirstCall].into_iter().chain(collectives::RANKS.into_iter().flat_map(of))
+    pub fn all(only: Option<Part>, with_rivals: bool) -> Vec<Self> {
+        let job = |name, part, ranks, setting| Self { name, part, ranks, setting, with_rivals };
+        let alone = |name: &str, part| job(name.to_owned(), part, 8, Setting::default());
+        let mut jobs = vec![alone("primitives", Part::Primitives), alone("linked calls", Part::Linked)];
+        jobs.push(alone(FIRST_CALL, Part::Collectives));
+        for ranks in RANKS {
+            let settings = Setting::all(ranks).into_iter().filter(|setting| with_rivals || setting.is_default());
+            jobs.extend(settings.map(|it| job(format!("{ranks} ranks, {it}"), Part::Collectives, ranks, it)));
+        }
+        jobs.into_iter().filter(|job| only.is_none_or(|only| only == job.part)).collect()
     }
 
-    pub fn start(&self) -> Result<Started<'_>> {
-        let mut child = Command::new(env::current_exe()?);
-        child.arg("--job").arg(serde_json::to_string(self)?).stdin(Stdio::piped()).stdout(Stdio::piped());
-        // NCCL logs to standard output unless told otherwise.
-        child.env("NCCL_DEBUG_FILE", "/dev/stderr").env("NCCL_GRAPH_MIXING_SUPPORT", "0").env_remove("NCCL_MAX_CTAS");
-        VARIABLES.into_iter().for_each(|name| _ = child.env_remove(name));
-        match self {
-            Self::Blocks | Self::Linked => &mut child,
-            Self::FirstCall => child.env("CUDA_CACHE_DISABLE", "1"),
-            Self::Collectives { setting, .. } => child.envs(setting.variables.clone()),
-        };
-        let mut child = child.spawn()?;
-        Ok(Started { job: self, output: BufReader::new(child.stdout.take().context("no pipe")?), child })
-    }
-
-    pub fn run_here(&self) -> Result<Results> {
-        let ranks = match self {
-            Self::Blocks | Self::Linked => blocks::RANKS,
-            Self::FirstCall => first_call::RANKS,
-            Self::Collectives { ranks, .. } => *ranks,
-        };
+    /// Its part of [`run`].
+    pub fn serve(&self) -> Result<()> {
         // SAFETY: no other thread has started.
-        unsafe { symfuse::prepare_shared_gpu(ranks) }?;
+        unsafe { symfuse::prepare_shared_gpu(self.ranks) }?;
         thread::spawn(|| {
             thread::sleep(DEADLINE);
             eprintln!("Error: the job did not end within {DEADLINE:?}; check that nothing else uses the GPU");
             process::exit(1);
         });
         let options = Options::new().timeout(DEADLINE / 6);
-        // Ending the process is quicker than ending NCCL.
-        let world = &*Box::leak(Box::new(World::gpu(&vec![0; ranks as usize], &options)?));
-        let mut results = Results {
-            card: symfuse::gpus()?[0].name.clone(),
-            nccl: symfuse::nccl_version(&options)?.to_string(),
-            ..Results::default()
-        };
-        println!();
-        ensure!(stdin().lines().next().is_some(), "the job `{self}` was called off");
-        match self {
-            Self::Blocks => blocks::measure(world, &blocks::LAYOUTS, &mut results)?,
-            Self::Linked => blocks::measure(world, &blocks::LINKED_LAYOUTS, &mut results)?,
-            Self::FirstCall => results.first_call_seconds = Some(first_call::seconds(world)?),
-            Self::Collectives { setting, .. } => collectives::measure(world, setting, &mut results)?,
-        }
-        Ok(results)
+        // After an error too, ending the process is quicker than ending NCCL.
+        let world = &*Box::leak(Box::new(World::gpu(&vec![0; self.ranks as usize], &options)?));
+        let (card, nccl) = (symfuse::gpus()?[0].name.clone(), symfuse::nccl_version(&options)?.to_string());
+        let mut results = Results { card, nccl, ..Results::default() };
+        child::serve(|| {
+            match self.part {
+                Part::Primitives => results.primitives = primitives::measure(world, &LAYOUTS)?,
+                Part::Linked => results.primitives = primitives::measure(world, &LINKED_LAYOUTS)?,
+                _ if self.name == FIRST_CALL => results.first_call_seconds = Some(collectives::first_call(world)?),
+                Part::Collectives => collectives::measure(world, &self.setting, self.with_rivals, &mut results)?,
+            }
+            results.to_json()
+        })
     }
 }
 
-impl Started<'_> {
-    pub fn await_ready(&mut self) -> Result<()> {
-        ensure!(self.output.skip_until(b'\n')? > 0, "the job `{}` could not start", self.job);
-        Ok(())
-    }
-
-    pub fn run(mut self) -> Result<Results> {
-        writeln!(self.child.stdin.take().context("no pipe")?)?;
-        let (results, status) = (serde_json::from_reader(self.output), self.child.wait()?);
-        ensure!(status.success(), "the job `{}` ended with {status}", self.job);
-        Ok(results?)
-    }
-}
-
-impl fmt::Display for Job {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Blocks => f.write_str("building blocks"),
-            Self::Linked => f.write_str("linked calls"),
-            Self::FirstCall => f.write_str("first call"),
-            Self::Collectives { ranks, setting } => write!(f, "{ranks} ranks, {setting}"),
+/// `file` is written after each job, so a failure loses none before it.
+pub fn run(jobs: &[Job], file: &Path) -> Result<Results> {
+    let command = |(job, number): (&Job, usize)| {
+        let mut command = child::command(number, &job.setting)?;
+        command.env_remove("NCCL_MAX_CTAS").envs((job.name == FIRST_CALL).then_some(("CUDA_CACHE_DISABLE", "1")));
+        Ok((job.name.clone(), command))
+    };
+    let mut results = Results::default();
+    for (batch, first) in jobs.chunks(BATCH).zip((0..).step_by(BATCH)) {
+        for (child, number) in child::start(batch.iter().zip(first..).map(command))?.into_iter().zip(first + 1..) {
+            eprintln!("[{number}/{}] {}", jobs.len(), child.name);
+            results.add(Results::from_json(&child.run()?)?);
+            fs::write(file, results.to_json()?)?;
         }
     }
+    Ok(results)
 }

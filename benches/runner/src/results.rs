@@ -1,15 +1,22 @@
 //! What was measured, as `results.json` holds it.
 
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use symfuse_harness::timing::Micros;
+use symfuse_support::operation::Kind;
 
-use crate::pattern::Element;
-use crate::shapes::Op;
+use crate::cases::{Cell, Contender, Layout, Message, Primitive};
+
+/// The format's. A file that states none has the first.
+const VERSION: u64 = 1;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Results {
     pub card: String,
     pub nccl: String,
-    pub blocks: Vec<BlockCall>,
+    #[serde(rename = "blocks")]
+    pub primitives: Vec<PrimitiveCall>,
     pub collectives: Vec<CollectiveCall>,
     /// The host's time to enqueue one call.
     pub enqueues: Vec<CollectiveCall>,
@@ -17,80 +24,13 @@ pub struct Results {
     pub first_call_seconds: Option<f64>,
 }
 
-/// Microseconds per call, over the samples.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Micros {
-    pub median: f64,
-    pub min: f64,
-    pub max: f64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Layout {
-    /// Aligned, on 16 blocks.
-    Aligned,
-    /// Aligned, on four blocks per multiprocessor.
-    FullGrid,
-    /// The destinations are off by one element, on 16 blocks.
-    Skewed,
-    /// Aligned buffers of 16 MiB, on 16 blocks.
-    Medium,
-    /// The same on 256 blocks.
-    MediumWideGrid,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum BlockKernel {
-    Symfuse,
-    SymfuseHalfUnroll,
-    SymfuseBulk,
-    /// Called from C++, through `symfuse_device.ptx`.
-    SymfuseLinked,
-    NcclHalfUnroll,
-    NcclDefaultUnroll,
-    NcclDoubleUnroll,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cell {
-    pub layout: Layout,
-    pub element: Element,
-    pub sources: u32,
-    pub destinations: u32,
-}
-
 #[derive(Serialize, Deserialize)]
-pub struct BlockCall {
+pub struct PrimitiveCall {
     pub cell: Cell,
-    pub kernel: BlockKernel,
+    pub kernel: Primitive,
     /// Read plus written.
     pub bytes: u64,
     pub micros: Micros,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Contender {
-    /// With its default options.
-    Symfuse,
-    SymfuseStaged,
-    /// With one algorithm for all sizes, to check the tuning table.
-    SymfuseForced,
-    /// The all-reduce made of NCCL's C++ blocks.
-    NcclBlocks,
-    /// NCCL's own call, on any buffers.
-    Nccl,
-    NcclPlain,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Message {
-    pub op: Op,
-    pub ranks: u32,
-    pub element: Element,
-    pub bytes: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -112,16 +52,29 @@ pub struct Ceiling {
     pub launch: Micros,
 }
 
-impl BlockCall {
+impl PrimitiveCall {
     pub fn gigabytes_per_second(&self) -> f64 {
         self.bytes as f64 / self.micros.median / 1e3
     }
 }
 
 impl Results {
+    pub fn from_json(text: &str) -> Result<Self> {
+        let document: Value = serde_json::from_str(text)?;
+        let version = document.get("version").cloned().unwrap_or(1.into());
+        ensure!(version == VERSION, "its format has version {version}, and this program reads {VERSION}");
+        Ok(serde_json::from_value(document)?)
+    }
+
+    pub fn to_json(&self) -> Result<String> {
+        let mut document = serde_json::to_value(self)?;
+        document["version"] = VERSION.into();
+        Ok(format!("{document:#}"))
+    }
+
     pub fn add(&mut self, other: Self) {
         (self.card, self.nccl) = (other.card, other.nccl);
-        self.blocks.extend(other.blocks);
+        self.primitives.extend(other.primitives);
         self.collectives.extend(other.collectives);
         self.enqueues.extend(other.enqueues);
         self.ceilings.extend(other.ceilings);
@@ -129,29 +82,31 @@ impl Results {
     }
 
     pub fn has(&self, layout: Layout) -> bool {
-        self.blocks.iter().any(|call| call.cell.layout == layout)
+        self.primitives.iter().any(|call| call.cell.layout == layout)
     }
 
     /// The best GB/s of any of `kernels`, or NaN if none was measured.
-    pub fn rate(&self, cell: Cell, kernels: &[BlockKernel]) -> f64 {
-        let calls = self.blocks.iter().filter(|call| call.cell == cell && kernels.contains(&call.kernel));
-        calls.map(BlockCall::gigabytes_per_second).fold(f64::NAN, f64::max)
+    pub fn rate(&self, cell: Cell, kernels: &[Primitive]) -> f64 {
+        let calls = self.primitives.iter().filter(|call| call.cell == cell && kernels.contains(&call.kernel));
+        calls.map(PrimitiveCall::gigabytes_per_second).fold(f64::NAN, f64::max)
     }
 
-    /// The time at the contender's best setting, or NaN if it was not measured.
     pub fn time(&self, message: Message, contender: Contender) -> f64 {
         best_time(&self.collectives, message, contender)
     }
 
-    /// The messages that symfuse was timed on.
-    pub fn messages(&self, op: Op) -> impl Iterator<Item = Message> {
-        self.collectives
-            .iter()
-            .filter(move |call| (call.contender, call.message.op) == (Contender::Symfuse, op))
-            .map(|call| call.message)
+    /// The calls of symfuse with its default options.
+    pub fn ours(&self, op: Kind) -> impl Iterator<Item = &CollectiveCall> {
+        self.collectives.iter().filter(move |call| (call.contender, call.message.op) == (Contender::Symfuse, op))
+    }
+
+    /// Those of their messages that `keep` takes.
+    pub fn messages(&self, op: Kind, keep: impl Fn(&Message) -> bool) -> impl Iterator<Item = Message> {
+        self.ours(op).map(|call| call.message).filter(keep)
     }
 }
 
+/// The time at the contender's best setting, or NaN if it was not measured.
 pub fn best_time(calls: &[CollectiveCall], message: Message, contender: Contender) -> f64 {
     let counts = |timed| timed == contender || (timed, contender) == (Contender::NcclPlain, Contender::Nccl);
     let calls = calls.iter().filter(|call| call.message == message && counts(call.contender));

@@ -2,15 +2,16 @@
 
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use cudarc::driver::CudaStream;
 use symfuse_kernels::Team;
 
 use super::layout::{self, NEWEST_KNOWN, RawDevComm};
-use super::loan::Loan;
-use super::{Nccl, UniqueId, Version, call, sys};
-use crate::Result;
+use super::library::{Nccl, UniqueId, call};
+use super::sys;
+use crate::{Error, Result, Version};
 
 /// A communicator, and those that symfuse has made from it.
 pub(crate) struct Comm {
@@ -26,6 +27,16 @@ pub(crate) struct Comm {
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time; the owner keeps it in a mutex.
 unsafe impl Send for Comm {}
+
+/// Another program's communicator.
+pub(crate) struct Loan {
+    pub(super) handle: sys::Comm,
+    /// Once it is set, the owner may abort the communicator at any time.
+    pub given_up: Arc<OnceLock<Error>>,
+    /// Whether that is because nobody waits for its set-up any more.
+    pub is_abandoned: Arc<AtomicBool>,
+    pub(super) timeout: Duration,
+}
 
 /// Communicators that are symfuse's to end. No other program's is ever among them.
 pub(crate) struct Handles(Vec<sys::Comm>);
@@ -207,13 +218,5 @@ impl Comm {
     pub unsafe fn destroy_dev_comm(&self, raw: &RawDevComm) -> Result<()> {
         // SAFETY: the same contract.
         unsafe { call!(on self, ncclDevCommDestroy(self.node(), raw.as_ptr())) }
-    }
-
-    /// # Safety
-    ///
-    /// `send` holds `bytes`, and `recv` that many per rank, until the stream has done the work.
-    pub unsafe fn all_gather(&self, [send, recv]: [u64; 2], bytes: usize, stream: &CudaStream) -> Result<()> {
-        // SAFETY: the same contract.
-        unsafe { call!(on self, ncclAllGather(send, recv, bytes, sys::UINT8, self.handle, stream.cu_stream())) }
     }
 }

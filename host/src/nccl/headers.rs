@@ -6,11 +6,12 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs, slice};
 
-use symfuse_kernels::Team;
 use symfuse_kernels::abi::NcclWindow;
+use symfuse_kernels::{ElementType, Team};
 
 use super::layout::{self, Buffer, FIRST_WITH_HEADER, FIRST_WITH_WINDOW_FLAGS, MAGIC, RawDevComm};
-use super::{Version, sys};
+use super::sys;
+use crate::Version;
 
 type Facts = Vec<(String, u64)>;
 
@@ -90,7 +91,8 @@ fn unchanging() -> Facts {
     let types = "i8=Int8 u8=Uint8 i32=Int32 u32=Uint32 i64=Int64 u64=Uint64 f16=Float16 f32=Float32 f64=Float64 \
                  bf16=Bfloat16 e4m3=Float8e4m3 e5m2=Float8e5m2";
     let types = types.split(' ').filter_map(|pair| pair.split_once('='));
-    let types = types.map(|(ours, theirs)| (format!("nccl{theirs}"), sys::data_type(ours).unwrap() as u64));
+    let code = |name| ElementType::ALL.into_iter().find(|element| element.name() == name).and_then(sys::data_type);
+    let types = types.map(|(ours, theirs)| (format!("nccl{theirs}"), code(ours).unwrap() as u64));
     let constants = [
         ("sizeof(ncclTeam)", size_of::<Team>() as u64),
         ("sizeof(ncclUniqueId)", size_of::<sys::UniqueId>() as u64),
@@ -123,8 +125,10 @@ fn check(version: Version, include: &Path) {
     fs::write(folder.path().join("facts.cu"), source).unwrap();
     let mut nvcc = Command::new("nvcc");
     nvcc.args(["-std=c++17", "-arch=sm_90", "--extended-lambda", "-ptx", "facts.cu", "-I"]).arg(include);
-    let output =
-        nvcc.arg(concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../include")).current_dir(&folder).output().unwrap();
+    nvcc.args(
+        ["include", "linkable/include"].map(|ours| format!("-I{}/../bindings/c/{ours}", env!("CARGO_MANIFEST_DIR"))),
+    );
+    let output = nvcc.current_dir(&folder).output().unwrap();
     assert!(output.status.success(), "NCCL {version}: {}", String::from_utf8_lossy(&output.stderr));
 }
 

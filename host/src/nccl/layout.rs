@@ -7,7 +7,7 @@ use std::ffi::c_void;
 
 use bytemuck::Pod;
 
-use super::Version;
+use crate::Version;
 
 pub(super) const MAGIC: u32 = 0xcafe_beef;
 /// From this version on, structs start with their size, the magic and the caller's version.

@@ -1,21 +1,14 @@
 //! A communicator that another program owns. It may be non-blocking, and only its owner can abort it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Comm, Nccl, UniqueId, call, sys};
+use super::comm::{Comm, Loan};
+use super::library::{Nccl, UniqueId, call};
+use super::sys;
 use crate::{Error, Result};
-
-pub(crate) struct Loan {
-    pub(super) handle: sys::Comm,
-    /// Once it is set, the owner may abort the communicator at any time.
-    pub given_up: Arc<OnceLock<Error>>,
-    /// Whether that is because nobody waits for its set-up any more.
-    pub is_abandoned: Arc<AtomicBool>,
-    timeout: Duration,
-}
 
 impl Comm {
     /// # Safety

@@ -1,16 +1,18 @@
-//! Every instruction that differs between the GPU and the CPU back end. All code above this layer
-//! is the same on both.
+//! Every instruction that differs between the GPU and the CPU back end. The algorithms above this
+//! layer are the same on both.
 //!
 //! Memory functions take addresses as integers, so that no reference to peer memory can exist.
 //! Their contract: the address is valid for the access and aligned to its size.
 
 #[cfg(not(target_arch = "nvptx64"))]
-#[cfg_attr(test, allow(dead_code, reason = "the model replaces a part"))]
-pub mod cpu;
+#[cfg_attr(test, allow(dead_code, unused_imports, reason = "the model replaces a part"))]
+mod cpu;
 #[cfg(test)]
-mod model;
+pub mod model;
+pub mod pack;
 #[cfg(target_arch = "nvptx64")]
 mod ptx;
+pub mod unroll;
 
 #[cfg(not(target_arch = "nvptx64"))]
 use cpu as back_end;
@@ -25,7 +27,7 @@ pub use back_end::{memory, thread};
 #[cfg(test)]
 pub use model::{memory, thread};
 
-use crate::pack::Pack;
+use self::pack::Pack;
 
 // Where the hardware lacks an instruction, the GPU shares the CPU's portable code.
 #[cfg_attr(any(not(target_arch = "nvptx64"), symfuse_lacks = "fp8"), path = "portable/fp8.rs")]
@@ -36,9 +38,8 @@ pub mod fp8;
 #[cfg_attr(all(target_arch = "nvptx64", not(symfuse_lacks = "int16x2")), path = "ptx/int16x2.rs")]
 pub mod int16x2;
 
-#[cfg(not(symfuse_lacks = "multimem"))]
-#[cfg_attr(any(not(target_arch = "nvptx64"), feature = "emulated-switch"), path = "portable/switch.rs")]
-#[cfg_attr(all(target_arch = "nvptx64", not(feature = "emulated-switch")), path = "ptx/switch.rs")]
+#[cfg(all(target_arch = "nvptx64", not(symfuse_lacks = "multimem"), not(feature = "emulated-switch")))]
+#[path = "ptx/switch.rs"]
 pub mod switch;
 
 /// The stages of a bulk copy. With their barriers they fit the 48 KiB that a kernel can declare.
@@ -67,8 +68,19 @@ pub trait SwitchAdd {
 
 pub(crate) use crate::unrolled;
 
-/// A closure can carry an attribute only where it is an argument.
+/// This block's index in the grid, with x running fastest.
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
+pub fn block_number() -> u32 {
+    flatten(thread::block_index(), thread::grid_shape())
+}
+
+/// This thread's index in its block, with x running fastest.
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
+pub fn thread_number() -> u32 {
+    flatten(thread::thread_index(), thread::block_shape())
+}
+
 #[inline(always)]
-pub fn inlined<F: FnMut(A) -> R, A, R>(body: F) -> F {
-    body
+fn flatten([x, y, z]: [u32; 3], [width, height, _]: [u32; 3]) -> u32 {
+    x + width * (y + height * z)
 }

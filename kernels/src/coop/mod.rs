@@ -4,9 +4,9 @@ mod reduce;
 
 use bytemuck::Pod;
 
-use crate::arch::thread;
-use crate::fault::FaultKind;
-use crate::{Timeout, checks};
+use crate::arch::{block_number, thread, thread_number};
+use crate::checks;
+use crate::fault::{FaultKind, Timeout};
 
 const WARP_THREADS: u32 = 32;
 
@@ -81,11 +81,6 @@ pub trait Group: Copy {
     const LANES: u32 = WARP_THREADS;
 }
 
-#[inline(always)]
-fn flatten([x, y, z]: [u32; 3], [width, height, _]: [u32; 3]) -> u32 {
-    x + width * (y + height * z)
-}
-
 /// All threads of this block, whatever its shape.
 #[doc(alias = "ncclCoopCta")]
 #[derive(Clone, Copy, Debug)]
@@ -102,7 +97,7 @@ impl Block {
     /// This block's index in the grid, with x running fastest.
     #[inline(always)]
     pub fn index(self) -> u32 {
-        flatten(thread::block_index(), thread::grid_shape())
+        block_number()
     }
 
     /// How many blocks the grid has.
@@ -125,7 +120,7 @@ impl Group for Block {}
 impl Coop for Block {
     #[inline(always)]
     fn thread_rank(self) -> u32 {
-        flatten(thread::thread_index(), thread::block_shape())
+        thread_number()
     }
 
     #[inline(always)]

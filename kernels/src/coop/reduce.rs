@@ -3,13 +3,13 @@
 use bytemuck::Pod;
 
 use super::{Block, Coop, Tile, WARP_THREADS, Warp};
+use crate::arch::pack::{from_word, into_word};
 use crate::arch::{memory, thread, unrolled};
-use crate::pack::{from_word, into_word};
 
 /// # Safety
 ///
 /// Every thread of the group makes the call.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn among_warps<V: Pod>(coop: impl Coop, value: V, op: impl Fn(V, V) -> V) -> V {
     let (warp, warps) = (Warp::this(), coop.size().div_ceil(WARP_THREADS));
     let lane = warp.thread_rank();
@@ -42,7 +42,7 @@ pub unsafe fn among_warps<V: Pod>(coop: impl Coop, value: V, op: impl Fn(V, V) -
 /// # Safety
 ///
 /// Every thread of the tile makes the call.
-#[inline(always)]
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn among_lanes<const N: u32, V: Pod>(tile: Tile<N>, count: u32, mut value: V, op: &impl Fn(V, V) -> V) -> V {
     let (rank, lane) = (tile.thread_rank(), Block.thread_rank() % WARP_THREADS);
     let in_order = |own: V, other: V, half: u32| if rank & half == 0 { op(own, other) } else { op(other, own) };

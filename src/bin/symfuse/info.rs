@@ -1,11 +1,10 @@
-//! `symfuse info`.
-
 use std::env;
 use std::fmt::Display;
 use std::time::Duration;
 
 use anyhow::Result;
-use symfuse::{Options, READY_MADE_PTX, World};
+use symfuse::collectives::PTX;
+use symfuse::{GpuInfo, Options, World};
 
 use crate::{console, probe};
 
@@ -37,7 +36,7 @@ pub fn run(options: Options) -> Result<()> {
     let options = &if env::var_os("SYMFUSE_TIMEOUT").is_some() { options } else { options.timeout(PROBE_TIMEOUT) };
     let [pairs, switch]: [Probe; 2] = [probe::between_all_pairs, probe::through_the_switch];
     row("symfuse", env!("CARGO_PKG_VERSION"));
-    row("Kernels", READY_MADE_PTX.archs().collect::<Vec<_>>().join(", "));
+    row("Kernels", PTX.archs().collect::<Vec<_>>().join(", "));
     let simulated = try_on(World::cpu(2, options), &[pairs, switch]);
     answer("CPU back end", simulated.map(|yes| format!("{yes}, with an emulated multicast switch")));
     answer("NCCL", symfuse::nccl_version(options));
@@ -45,13 +44,10 @@ pub fn run(options: Options) -> Result<()> {
 
     let gpus = symfuse::gpus().unwrap_or_default();
     for (index, gpu) in gpus.iter().enumerate() {
-        let (major, minor) = gpu.compute_capability;
-        let (name, multiprocessors, gib) = (&gpu.name, gpu.multiprocessors, gpu.memory >> 30);
+        let GpuInfo { name, compute_capability: (major, minor), multiprocessors, memory, .. } = gpu;
         let multicast = if gpu.multicast { "multicast" } else { "no multicast" };
-        row(
-            &format!("GPU {index}"),
-            format_args!("{name}, sm_{major}{minor}, {multiprocessors} SMs, {gib} GiB, {multicast}"),
-        );
+        let facts = format!("{name}, sm_{major}{minor}, {multiprocessors} SMs, {} GiB, {multicast}", memory >> 30);
+        row(&format!("GPU {index}"), facts);
     }
     let all: Vec<_> = (0..gpus.len()).collect();
     for (label, devices, probe) in

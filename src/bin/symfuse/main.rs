@@ -3,19 +3,15 @@
 mod bench;
 mod console;
 mod info;
-mod norm;
-mod operation;
-mod plot;
 mod probe;
 #[cfg(feature = "cli-ptx")]
 mod ptx;
-mod reference;
 
 use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use symfuse::Options;
 
 /// Fused GPU communication kernels in Rust, over NCCL's symmetric memory.
@@ -42,10 +38,11 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let options = cli.nccl.into_iter().fold(Options::new(), Options::nccl_library);
     let outcome = match cli.command {
-        Command::Bench(command) => command.run(options),
+        Command::Bench(command) => command.run(matches.subcommand_matches("bench").unwrap_or(&matches), options),
         Command::Info => info::run(options),
         #[cfg(feature = "cli-ptx")]
         Command::Ptx(args) => ptx::run(&args),

@@ -1,25 +1,20 @@
-//! `symfuse ptx`.
-
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
-use symfuse::{FUSED_PTX, Ptx, READY_MADE_PTX, include_ptx};
+use symfuse::collectives::{FUSED_PTX, PTX};
+use symfuse_linkable::HEADERS;
+use symfuse_ptx::{Ptx, for_cuda_12, include_ptx};
 
 use crate::console;
 
 static DEVICE_PTX: Ptx = include_ptx!("device");
 
-const HEADERS: [(&str, &str); 2] = [
-    ("symfuse_device.cuh", include_str!("../../../include/symfuse_device.cuh")),
-    ("symfuse_kernels.h", include_str!("../../../include/symfuse_kernels.h")),
-];
-
 #[derive(clap::Args)]
 pub struct Args {
     /// The architectures to write [default: all]
-    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(READY_MADE_PTX.archs()))]
+    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(PTX.archs()))]
     arch: Vec<String>,
 
     /// The folder to write to; it is created if need be
@@ -28,6 +23,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    ensure!(PTX.archs().next().is_some(), "this symfuse was built with no PTX; build it with SYMFUSE_ARCHS unset");
     fs::create_dir_all(&args.out).with_context(|| format!("--out: cannot create {}", args.out.display()))?;
     let write = |file: &str, text: &str| {
         let path = args.out.join(file);
@@ -36,10 +32,8 @@ pub fn run(args: &Args) -> Result<()> {
         anyhow::Ok(())
     };
     let text = |ptx: Ptx, arch: &str| ptx.text(arch).context("the embedded PTX is damaged; rebuild symfuse");
-    for arch in
-        READY_MADE_PTX.archs().filter(|arch| args.arch.is_empty() || args.arch.iter().any(|wanted| wanted == arch))
-    {
-        let (kernels, device) = (text(READY_MADE_PTX, arch)?, text(DEVICE_PTX, arch)?);
+    for arch in PTX.archs().filter(|arch| args.arch.is_empty() || args.arch.iter().any(|wanted| wanted == arch)) {
+        let (kernels, device) = (text(PTX, arch)?, text(DEVICE_PTX, arch)?);
         // Later GPUs run the newest that there is.
         let fused = FUSED_PTX.archs().find(|&own| own == arch).or(FUSED_PTX.archs().last()).unwrap_or(arch);
         write(&format!("symfuse.{arch}.ptx"), &kernels)?;
@@ -52,12 +46,4 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     HEADERS.iter().try_for_each(|(file, text)| write(file, text))
-}
-
-/// Without what needs CUDA 13, the functions need no newer PTX than the kernels do.
-fn for_cuda_12(device: &str, kernels: &str) -> String {
-    let version = kernels.lines().filter(|line| line.starts_with(".version "));
-    let is_new =
-        |line: &str| [".version ", ".abi_preserve", ".local_maxnreg"].iter().any(|word| line.starts_with(word));
-    version.chain(device.lines().filter(|line| !is_new(line))).flat_map(|line| [line, "\n"]).collect()
 }

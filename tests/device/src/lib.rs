@@ -7,6 +7,8 @@
 
 pub mod barrier;
 #[cfg(any(not(target_arch = "nvptx64"), feature = "fusion"))]
+pub mod executor;
+#[cfg(any(not(target_arch = "nvptx64"), feature = "fusion"))]
 pub mod fusion;
 #[cfg(any(not(target_arch = "nvptx64"), feature = "lsa"))]
 pub mod lsa;

@@ -4,8 +4,8 @@ use std::vec;
 use std::vec::Vec;
 
 use super::memory;
+use crate::arch::pack::{PACK_BYTES, Pack};
 use crate::arch::{STAGE_BYTES, STAGES};
-use crate::pack::{PACK_BYTES, Pack};
 
 struct Transfer {
     stage: u32,

@@ -1,11 +1,6 @@
-//! The CPU back end: each GPU thread is a coroutine, and each access is checked.
+//! The CPU back end: the GPU's instructions on top of `symfuse-simulator`.
 
 pub mod bulk;
-mod clock;
-mod links;
 pub mod math;
 pub mod memory;
-#[allow(missing_docs)]
-pub mod simulator;
-mod stack;
 pub mod thread;

@@ -4,5 +4,4 @@
 //! At system scope PTX gives flags and fences the meaning that they have there.
 
 pub mod memory;
-mod protocols;
 pub mod thread;

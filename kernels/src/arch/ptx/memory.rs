@@ -1,40 +1,53 @@
 //! Loads, stores and fences. Every ordered access has system scope, as peers are other GPUs.
 
-use core::arch::asm;
+use super::instructions;
+use crate::arch::pack::Pack;
 
-use crate::pack::Pack;
+// SAFETY: the caller's address is valid and aligned, and global where the instruction says so.
+instructions! {
+    options(nostack, readonly);
+    unsafe fn load_global(from: u64) -> [a, b, c, d]: [u32; 4] = "ld.global.v4.b32 {{{a}, {b}, {c}, {d}}}, [{from}];";
+    unsafe fn load_generic(from: u64) -> [a, b, c, d]: [u32; 4] = "ld.v4.b32 {{{a}, {b}, {c}, {d}}}, [{from}];";
+}
+
+// SAFETY: the same.
+instructions! {
+    options(nostack);
+    unsafe fn store_global(to: u64, [a, b, c, d]: [u32; 4]) = "st.global.v4.b32 [{to}], {{{a}, {b}, {c}, {d}}};";
+    unsafe fn store_generic(to: u64, [a, b, c, d]: [u32; 4]) = "st.v4.b32 [{to}], {{{a}, {b}, {c}, {d}}};";
+
+    unsafe fn acquire_flag(from: u64) -> value: u32 = "ld.acquire.sys.global.u32 {value}, [{from}];";
+    unsafe fn peek_flag(from: u64) -> value: u32 = "ld.relaxed.sys.global.u32 {value}, [{from}];";
+    pub unsafe fn store_flag(to: u64, value: u32) = "st.relaxed.sys.global.u32 [{to}], {value};";
+    pub unsafe fn add_to_flag(at: u64, value: u32) -> old: u32 =
+        "atom.relaxed.sys.global.add.u32 {old}, [{at}], {value};";
+
+    pub unsafe fn load_word(from: u64) -> value: u64 = "ld.acquire.sys.global.b64 {value}, [{from}];";
+    /// A load aside from a call's work.
+    pub unsafe fn peek_word(from: u64) -> value: u64 = "ld.relaxed.sys.global.b64 {value}, [{from}];";
+    pub unsafe fn store_word(to: u64, value: u64) = "st.relaxed.sys.global.b64 [{to}], {value};";
+
+    /// Each half sees a store whole.
+    pub unsafe fn load_packet(from: u64) -> [low, high]: [u64; 2] =
+        "ld.relaxed.sys.global.v2.b64 {{{low}, {high}}}, [{from}];";
+    pub unsafe fn store_packet(to: u64, [low, high]: [u64; 2]) =
+        "st.relaxed.sys.global.v2.b64 [{to}], {{{low}, {high}}};";
+
+    /// Orders earlier accesses, and those of threads synchronised with, before later flag stores.
+    pub fn release_fence() = "fence.acq_rel.sys;";
+}
 
 /// `GLOBAL` promises global memory; otherwise the address may be of shared or local memory too.
 #[inline(always)]
 pub unsafe fn load_pack<const GLOBAL: bool>(address: u64) -> Pack {
-    let (a, b, c, d);
-    macro_rules! load {
-        ($instruction:literal) => {
-            asm!(
-                concat!($instruction, " {{{}, {}, {}, {}}}, [{}];"),
-                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address,
-                options(nostack, readonly),
-            )
-        };
-    }
-    // SAFETY: the caller's address is valid and aligned.
-    unsafe { if GLOBAL { load!("ld.global.v4.b32") } else { load!("ld.v4.b32") } }
-    Pack([a, b, c, d])
+    // SAFETY: the same contract.
+    Pack(unsafe { if GLOBAL { load_global(address) } else { load_generic(address) } })
 }
 
 #[inline(always)]
-pub unsafe fn store_pack<const GLOBAL: bool>(address: u64, Pack([a, b, c, d]): Pack) {
-    macro_rules! store {
-        ($instruction:literal) => {
-            asm!(
-                concat!($instruction, " [{}], {{{}, {}, {}, {}}};"),
-                in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
-                options(nostack),
-            )
-        };
-    }
-    // SAFETY: the caller's address is valid and aligned.
-    unsafe { if GLOBAL { store!("st.global.v4.b32") } else { store!("st.v4.b32") } }
+pub unsafe fn store_pack<const GLOBAL: bool>(address: u64, pack: Pack) {
+    // SAFETY: the same contract.
+    unsafe { if GLOBAL { store_global(address, pack.0) } else { store_generic(address, pack.0) } }
 }
 
 /// Loads 1, 2, 4 or 8 bytes.
@@ -67,96 +80,6 @@ pub unsafe fn store_bits(address: u64, bytes: u64, bits: u64) {
 
 #[inline(always)]
 pub unsafe fn load_flag<const ACQUIRE: bool>(address: u64) -> u32 {
-    let value;
-    // SAFETY: the caller's address is valid, aligned and global.
-    unsafe {
-        if ACQUIRE {
-            asm!("ld.acquire.sys.global.u32 {}, [{}];", out(reg32) value, in(reg64) address, options(nostack));
-        } else {
-            asm!("ld.relaxed.sys.global.u32 {}, [{}];", out(reg32) value, in(reg64) address, options(nostack));
-        }
-    }
-    value
-}
-
-/// A relaxed store.
-#[inline(always)]
-pub unsafe fn store_flag(address: u64, value: u32) {
-    // SAFETY: the caller's address is valid, aligned and global.
-    unsafe { asm!("st.relaxed.sys.global.u32 [{}], {};", in(reg64) address, in(reg32) value, options(nostack)) }
-}
-
-/// An acquiring load of an 8-byte flag.
-#[inline(always)]
-pub unsafe fn load_word(address: u64) -> u64 {
-    let value;
-    // SAFETY: the caller's address is valid, aligned and global.
-    unsafe { asm!("ld.acquire.sys.global.b64 {}, [{}];", out(reg64) value, in(reg64) address, options(nostack)) };
-    value
-}
-
-/// A relaxed load of one, aside from a call's work.
-#[inline(always)]
-pub unsafe fn peek_word(address: u64) -> u64 {
-    let value;
-    // SAFETY: the caller's address is valid, aligned and global.
-    unsafe { asm!("ld.relaxed.sys.global.b64 {}, [{}];", out(reg64) value, in(reg64) address, options(nostack)) };
-    value
-}
-
-/// A relaxed store of one.
-#[inline(always)]
-pub unsafe fn store_word(address: u64, value: u64) {
-    // SAFETY: the caller's address is valid, aligned and global.
-    unsafe { asm!("st.relaxed.sys.global.b64 [{}], {};", in(reg64) address, in(reg64) value, options(nostack)) }
-}
-
-/// A relaxed addition that returns the old value.
-#[inline(always)]
-pub unsafe fn add_to_flag(address: u64, value: u32) -> u32 {
-    let old;
-    // SAFETY: the caller's address is valid, aligned and global.
-    unsafe {
-        asm!(
-            "atom.relaxed.sys.global.add.u32 {}, [{}], {};",
-            out(reg32) old, in(reg64) address, in(reg32) value,
-            options(nostack),
-        );
-    }
-    old
-}
-
-/// Orders earlier accesses, and those of threads synchronised with, before later flag stores.
-#[inline(always)]
-pub fn release_fence() {
-    // SAFETY: a fence has no operands.
-    unsafe { asm!("fence.acq_rel.sys;", options(nostack)) }
-}
-
-/// Two relaxed 8-byte loads, each of which sees a store whole.
-#[inline(always)]
-pub unsafe fn load_packet(address: u64) -> [u64; 2] {
-    let (low, high);
-    // SAFETY: the caller's address is valid, aligned and global.
-    unsafe {
-        asm!(
-            "ld.relaxed.sys.global.v2.b64 {{{}, {}}}, [{}];",
-            out(reg64) low, out(reg64) high, in(reg64) address,
-            options(nostack),
-        );
-    }
-    [low, high]
-}
-
-/// Two relaxed 8-byte stores.
-#[inline(always)]
-pub unsafe fn store_packet(address: u64, [low, high]: [u64; 2]) {
-    // SAFETY: the caller's address is valid, aligned and global.
-    unsafe {
-        asm!(
-            "st.relaxed.sys.global.v2.b64 [{}], {{{}, {}}};",
-            in(reg64) address, in(reg64) low, in(reg64) high,
-            options(nostack),
-        );
-    }
+    // SAFETY: the same contract.
+    unsafe { if ACQUIRE { acquire_flag(address) } else { peek_flag(address) } }
 }

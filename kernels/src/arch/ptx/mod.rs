@@ -8,23 +8,38 @@ pub mod math;
 pub mod memory;
 pub mod thread;
 
-/// Defines functions that are one instruction on 32-bit registers.
-macro_rules! binary_instructions {
-    ($($name:ident: $type:ty = $instruction:literal;)*) => {$(
+/// Defines functions that are one `asm!` each, with the given options. Its text refers to the parameters
+/// and the result by their names, and either may be an array of names.
+macro_rules! instructions {
+    (options $options:tt; $(
+        $(#[$attribute:meta])*
+        $($word:ident)+($($parameter:tt: $type:tt),*) $(-> $result:tt: $result_type:tt)? = $text:expr;
+    )*) => {$(
+        $(#[$attribute])*
         #[inline(always)]
-        pub fn $name(a: $type, b: $type) -> $type {
-            let result;
-            // SAFETY: the instruction touches registers only.
-            unsafe {
-                core::arch::asm!(
-                    concat!($instruction, " {}, {}, {};"),
-                    out(reg32) result, in(reg32) a, in(reg32) b,
-                    options(pure, nomem, nostack),
-                );
-            }
-            result
+        $($word)+($($parameter: $type),*) $(-> $result_type)? {
+            $(let $result: $result_type;)?
+            // SAFETY: each table says why.
+            unsafe { instructions!(@asm $text, $options [] $(out $result: $result_type,)? $(in $parameter: $type,)*) };
+            $($result)?
         }
     )*};
+    // These give each operand in turn the registers of its type.
+    (@asm $text:expr, $options:tt $done:tt $way:tt [$($name:ident),*]: [$type:tt; $_:literal], $($rest:tt)*) => {
+        instructions!(@asm $text, $options $done $($way $name: $type,)* $($rest)*)
+    };
+    (@asm $text:expr, $options:tt [$($done:tt)*] $way:tt $name:ident: u16, $($rest:tt)*) => {
+        instructions!(@asm $text, $options [$($done)* $name = $way(reg16) $name,] $($rest)*)
+    };
+    (@asm $text:expr, $options:tt [$($done:tt)*] $way:tt $name:ident: u64, $($rest:tt)*) => {
+        instructions!(@asm $text, $options [$($done)* $name = $way(reg64) $name,] $($rest)*)
+    };
+    (@asm $text:expr, $options:tt [$($done:tt)*] $way:tt $name:ident: $_:ident, $($rest:tt)*) => {
+        instructions!(@asm $text, $options [$($done)* $name = $way(reg32) $name,] $($rest)*)
+    };
+    (@asm $text:expr, $options:tt [$($done:tt)*]) => {
+        core::arch::asm!($text, $($done)* options $options)
+    };
 }
 
-pub(super) use binary_instructions;
+pub(super) use instructions;

@@ -2,8 +2,9 @@
 
 use core::arch::asm;
 
+use super::ptx::instructions;
 use super::{SwitchAdd, SwitchStore};
-use crate::pack::Pack;
+use crate::arch::pack::Pack;
 
 macro_rules! load_sum {
     ($form:expr, $class:ident: $word:ty, $address:expr) => {{
@@ -68,29 +69,29 @@ switch_add!(scalar u64, reg64: u64, ".u64", [0, 8]);
 switch_add!(scalar i64, reg64: u64, ".u64", [0, 8]);
 switch_add!(scalar f64, reg64: u64, ".f64", [0, 8]);
 
+// SAFETY: the caller's multicast address is valid and aligned.
+instructions! {
+    options(nostack);
+    unsafe fn store_128(to: u64, [a, b, c, d]: [u32; 4]) =
+        "multimem.st.relaxed.sys.global.v4.f32 [{to}], {{{a}, {b}, {c}, {d}}};";
+    unsafe fn store_64(to: u64, bits: u64) = "multimem.st.relaxed.sys.global.b64 [{to}], {bits};";
+    unsafe fn store_32(to: u64, bits: u32) = "multimem.st.relaxed.sys.global.b32 [{to}], {bits};";
+    pub unsafe fn increment(counter: u64) = "multimem.red.relaxed.sys.global.add.u32 [{counter}], 1;";
+    /// Orders accesses through a multicast address with those through an ordinary one.
+    pub fn alias_fence() = "fence.proxy.alias;";
+}
+
 impl<T> SwitchStore for T {
     #[inline(always)]
-    unsafe fn multicast_pack(address: u64, Pack([a, b, c, d]): Pack) {
-        // SAFETY: the caller's multicast address is valid and aligned.
-        unsafe {
-            asm!(
-                "multimem.st.relaxed.sys.global.v4.f32 [{}], {{{}, {}, {}, {}}};",
-                in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
-                options(nostack),
-            );
-        }
+    unsafe fn multicast_pack(address: u64, pack: Pack) {
+        // SAFETY: the same contract.
+        unsafe { store_128(address, pack.0) }
     }
 
     #[inline(always)]
     unsafe fn multicast_word(address: u64, bytes: u64, bits: u64) {
-        // SAFETY: the caller's multicast address is valid and aligned.
-        unsafe {
-            if bytes == 8 {
-                asm!("multimem.st.relaxed.sys.global.b64 [{}], {};", in(reg64) address, in(reg64) bits, options(nostack));
-            } else {
-                asm!("multimem.st.relaxed.sys.global.b32 [{}], {};", in(reg64) address, in(reg32) bits as u32, options(nostack));
-            }
-        }
+        // SAFETY: the same contract.
+        unsafe { if bytes == 8 { store_64(address, bits) } else { store_32(address, bits as u32) } }
     }
 
     #[inline(always)]
@@ -98,18 +99,4 @@ impl<T> SwitchStore for T {
         // SAFETY: the `experimental` feature accepts what the hardware does.
         unsafe { super::memory::store_bits(address, bytes, bits) }
     }
-}
-
-/// A relaxed addition of 1 to a counter on every rank.
-#[inline(always)]
-pub unsafe fn increment(address: u64) {
-    // SAFETY: the caller's multicast address is valid and aligned.
-    unsafe { asm!("multimem.red.relaxed.sys.global.add.u32 [{}], 1;", in(reg64) address, options(nostack)) }
-}
-
-/// Orders accesses through a multicast address with those through an ordinary one.
-#[inline(always)]
-pub fn alias_fence() {
-    // SAFETY: a fence has no operands.
-    unsafe { asm!("fence.proxy.alias;", options(nostack)) }
 }

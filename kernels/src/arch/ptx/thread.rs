@@ -2,49 +2,69 @@
 
 use core::arch::{asm, global_asm};
 
+use super::instructions;
+
 // Only kernels that use them are given these. The builder drops the first by its name if none does.
 global_asm!(".extern .shared .align 16 .b8 symfuse_shared[];", ".shared .align 16 .b8 symfuse_warp_slots[256];");
 
-macro_rules! special_xyz {
-    ($register:literal) => {{
-        let (x, y, z): (u32, u32, u32);
-        // SAFETY: these special registers are constant for the life of a thread.
-        unsafe {
-            asm!(concat!("mov.u32 {}, %", $register, ".x;"), out(reg32) x, options(pure, nomem, nostack));
-            asm!(concat!("mov.u32 {}, %", $register, ".y;"), out(reg32) y, options(pure, nomem, nostack));
-            asm!(concat!("mov.u32 {}, %", $register, ".z;"), out(reg32) z, options(pure, nomem, nostack));
+macro_rules! special_registers {
+    ($($name:ident = $register:literal;)*) => {$(
+        #[inline(always)]
+        pub fn $name() -> [u32; 3] {
+            // SAFETY: these registers are constant for the life of a thread.
+            instructions! {
+                options(pure, nomem, nostack);
+                fn x() -> value: u32 = concat!("mov.u32 {value}, %", $register, ".x;");
+                fn y() -> value: u32 = concat!("mov.u32 {value}, %", $register, ".y;");
+                fn z() -> value: u32 = concat!("mov.u32 {value}, %", $register, ".z;");
+            }
+            [x(), y(), z()]
         }
-        [x, y, z]
-    }};
+    )*};
 }
 
-#[inline(always)]
-pub fn thread_index() -> [u32; 3] {
-    special_xyz!("tid")
+special_registers! {
+    thread_index = "tid";
+    block_shape = "ntid";
+    block_index = "ctaid";
+    grid_shape = "nctaid";
 }
 
-#[inline(always)]
-pub fn block_shape() -> [u32; 3] {
-    special_xyz!("ntid")
+// SAFETY: they touch registers only.
+instructions! {
+    options(pure, nomem, nostack);
+    /// The shared memory that the launch asked for.
+    pub fn shared() -> address: u64 = "cvta.shared.u64 {address}, symfuse_shared;";
+    /// Eight bytes for each warp of the block.
+    pub fn warp_slots() -> address: u64 = "cvta.shared.u64 {address}, symfuse_warp_slots;";
+
+    /// Hides where a value came from. Otherwise the optimiser gives each address made from a loop
+    /// counter a register and a counter of its own.
+    pub fn opaque(value: u64) -> copy: u64 = "mov.b64 {copy}, {value};";
+    pub fn opaque_32(value: u32) -> copy: u32 = "mov.b32 {copy}, {value};";
 }
 
-#[inline(always)]
-pub fn block_index() -> [u32; 3] {
-    special_xyz!("ctaid")
-}
+// SAFETY: they touch no memory, and the caller of an unsafe one brings all the threads there.
+instructions! {
+    options(nostack);
+    /// Fixes a point among the memory accesses: the value is computed before it, and used after it.
+    pub fn pinned(value: u64) -> copy: u64 = "mov.b64 {copy}, {value};";
+    pub fn pinned_32(value: u32) -> copy: u32 = "mov.b32 {copy}, {value};";
 
-#[inline(always)]
-pub fn grid_shape() -> [u32; 3] {
-    special_xyz!("nctaid")
-}
+    pub fn now_ns() -> now: u64 = "mov.u64 {now}, %globaltimer;";
 
-// The `barrier` forms, unlike `bar`, stay right if the compiler duplicates them into branches.
+    // The `barrier` forms, unlike `bar`, stay right if the compiler duplicates them into branches.
+    /// With no count given, threads that have exited are not waited for.
+    pub unsafe fn sync_block() = "barrier.sync 0;";
+    /// Waits for the lanes of this warp that are in `mask`.
+    pub unsafe fn sync_lanes(mask: u32) = "bar.warp.sync {mask};";
 
-/// Waits for the block. With no count given, threads that have exited are not waited for.
-#[inline(always)]
-pub unsafe fn sync_block() {
-    // SAFETY: the caller brings all the threads here.
-    unsafe { asm!("barrier.sync 0;", options(nostack)) }
+    /// Brings a warp's lanes together again, as a poll may have parted them. A parted warp may take a barrier, but
+    /// does so in code of its own, which compute-sanitizer's synccheck reports. The branch is never taken: it
+    /// keeps ptxas from moving the barrier into that code as well.
+    #[allow(named_asm_labels, reason = "a PTX label is local to its braces")]
+    unsafe fn regroup() = "{{ .reg .pred p; .reg .b32 lanes; again: bar.warp.sync 0xffffffff;
+        activemask.b32 lanes; setp.eq.b32 p, lanes, 0; @p bra again; }}";
 }
 
 /// Runs a voting instruction that reads and writes the predicate `p`.
@@ -58,22 +78,6 @@ macro_rules! vote {
         );
         vote != 0
     }};
-}
-
-/// Brings a warp's lanes together again, as a poll may have parted them. A parted warp may take a barrier, but
-/// does so in code of its own, which compute-sanitizer's synccheck reports. The branch is never taken: it
-/// keeps ptxas from moving the barrier into that code as well.
-#[inline(always)]
-#[allow(named_asm_labels, reason = "a PTX label is local to its braces")]
-unsafe fn regroup() {
-    // SAFETY: the caller brings all the lanes here.
-    unsafe {
-        asm!(
-            "{{ .reg .pred p; .reg .b32 lanes; again: bar.warp.sync 0xffffffff;",
-            "activemask.b32 lanes; setp.eq.b32 p, lanes, 0; @p bra again; }}",
-            options(nostack),
-        );
-    }
 }
 
 /// Like [`sync_block`], and tells whether all the threads voted `true`.
@@ -103,13 +107,6 @@ pub unsafe fn vote_warps(id: u32, threads: u32, vote: bool) -> bool {
     }
 }
 
-/// Waits for the lanes of this warp that are in `mask`.
-#[inline(always)]
-pub unsafe fn sync_lanes(mask: u32) {
-    // SAFETY: the caller brings all the lanes here.
-    unsafe { asm!("bar.warp.sync {};", in(reg32) mask, options(nostack)) }
-}
-
 /// Like [`sync_lanes`], and tells whether all the lanes voted `true`.
 #[inline(always)]
 pub unsafe fn vote_lanes(mask: u32, vote: bool) -> bool {
@@ -133,36 +130,6 @@ pub unsafe fn shuffle(mask: u32, mut value: u32, from: u32) -> u32 {
         );
     }
     value
-}
-
-macro_rules! shared_addresses {
-    ($($(#[$doc:meta])* $name:ident = $variable:literal;)*) => {$(
-        $(#[$doc])*
-        #[inline(always)]
-        pub fn $name() -> u64 {
-            let address;
-            // SAFETY: only takes an address.
-            unsafe {
-                asm!(concat!("cvta.shared.u64 {}, ", $variable, ";"), out(reg64) address, options(pure, nomem, nostack))
-            };
-            address
-        }
-    )*};
-}
-
-shared_addresses! {
-    /// The shared memory that the launch asked for.
-    shared = "symfuse_shared";
-    /// Eight bytes for each warp of the block.
-    warp_slots = "symfuse_warp_slots";
-}
-
-#[inline(always)]
-pub fn now_ns() -> u64 {
-    let now;
-    // SAFETY: reads a special register.
-    unsafe { asm!("mov.u64 {}, %globaltimer;", out(reg64) now, options(nostack)) };
-    now
 }
 
 #[inline(always)]
@@ -192,41 +159,6 @@ pub fn relax() {}
 pub fn keep_rolled() {
     // SAFETY: a directive, not an instruction.
     unsafe { asm!(".pragma \"nounroll\";", options(nomem, nostack)) }
-}
-
-/// Hides where a value came from. Otherwise the optimiser gives each address made from a loop
-/// counter a register and a counter of its own.
-#[inline(always)]
-pub fn opaque(value: u64) -> u64 {
-    let copy;
-    // SAFETY: a register copy.
-    unsafe { asm!("mov.b64 {}, {};", out(reg64) copy, in(reg64) value, options(pure, nomem, nostack)) };
-    copy
-}
-
-#[inline(always)]
-pub fn opaque_32(value: u32) -> u32 {
-    let copy;
-    // SAFETY: a register copy.
-    unsafe { asm!("mov.b32 {}, {};", out(reg32) copy, in(reg32) value, options(pure, nomem, nostack)) };
-    copy
-}
-
-/// Fixes a point among the memory accesses: the value is computed before it, and used after it.
-#[inline(always)]
-pub fn pinned(value: u64) -> u64 {
-    let copy;
-    // SAFETY: a register copy.
-    unsafe { asm!("mov.b64 {}, {};", out(reg64) copy, in(reg64) value, options(nostack)) };
-    copy
-}
-
-#[inline(always)]
-pub fn pinned_32(value: u32) -> u32 {
-    let copy;
-    // SAFETY: a register copy.
-    unsafe { asm!("mov.b32 {}, {};", out(reg32) copy, in(reg32) value, options(nostack)) };
-    copy
 }
 
 #[unsafe(export_name = "symfuse_fault_sink")]
@@ -261,9 +193,8 @@ pub fn exit() -> ! {
 }
 
 #[cfg(symfuse_builder)]
-#[panic_handler]
-fn report_panic(_: &core::panic::PanicInfo<'_>) -> ! {
-    crate::fault::raise(crate::FaultKind::Panic, [0, 0]);
+#[inline(always)]
+pub fn exit_after_panic() -> ! {
     // SAFETY: ends the thread. The host finds it by the comment, where it must be a trap.
     unsafe { asm!("exit; // panicked", options(noreturn, nostack)) }
 }

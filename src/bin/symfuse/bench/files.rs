@@ -15,11 +15,9 @@ pub struct Files {
 impl Files {
     /// Refuses files that could not be written, before any time is spent.
     pub fn new(json: Option<PathBuf>, plot: Option<PathBuf>) -> Result<Self> {
-        let [json_place, plot_place] =
-            [("-J", &json), ("--plot", &plot)].map(|(flag, file)| file.as_ref().map(|file| locate(flag, file)));
-        let (json_place, plot_place) = (json_place.transpose()?, plot_place.transpose()?);
+        let json_place = json.as_ref().map(|file| locate("-J", file)).transpose()?;
         if let Some(path) = &plot {
-            ensure!(json_place != plot_place, "-J and --plot name the same file; give each its own");
+            ensure!(json_place != Some(locate("--plot", path)?), "-J and --plot name the same file; give each its own");
             let is_svg = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
             ensure!(is_svg, "--plot writes SVG; end the name {} in .svg", path.display());
         }
@@ -38,7 +36,9 @@ fn locate(flag: &str, file: &Path) -> Result<PathBuf> {
         ensure!(error.kind() == io::ErrorKind::NotFound, "{flag}: cannot use {}: {error}", file.display());
     }
     if !is_stream(file) {
-        tempfile::tempfile_in(folder).with_context(|| format!("{flag}: cannot write to {}", folder.display()))?;
+        let probe = folder.join(format!(".symfuse-{:x}", fastrand::u64(..)));
+        let tried = File::create_new(&probe).and_then(|_| fs::remove_file(&probe));
+        tried.with_context(|| format!("{flag}: cannot write to {}", folder.display()))?;
     }
     Ok(file.canonicalize().or_else(|_| folder.canonicalize().map(|folder| folder.join(name)))?)
 }

@@ -3,178 +3,154 @@
 use std::ffi::c_int;
 use std::io::stdout;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use std::{fmt, mem, ptr, thread};
+use std::{mem, ptr, thread};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
+use symfuse_harness::Table;
+use symfuse_harness::plot::{self, Series};
 
 use super::files::{Files, save_json, save_plot};
 use super::verdict::Verdict;
 use crate::console;
 
 /// After a signal, a reader that has stalled gets this long to take the footer.
-const FOOTER_PATIENCE: Duration = Duration::from_secs(2);
+const FOOTER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The results of one kind of benchmark.
-pub trait Report: Send + 'static {
-    type Row;
-
-    /// Takes the row, and gives its line of the table.
-    fn add(&mut self, row: Self::Row) -> String;
-
-    /// Each result's wrong elements, or `None` if it was not checked.
-    fn checks(&self) -> impl Iterator<Item = Option<u64>>;
-
-    fn print_footer(&self);
-
-    fn json(&self) -> Value;
-
-    /// The SVG text, where the benchmark has a plot.
-    fn plot(&self, _is_complete: bool) -> Option<Result<String>> {
-        None
-    }
-}
-
-/// The run stopped because its rows had nowhere to go.
-#[derive(Debug)]
-pub struct NoReader;
-
-impl fmt::Display for NoReader {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("standard output takes no more")
-    }
-}
-
-pub struct Journal<R> {
-    /// Whoever ends the run takes it.
-    report: Mutex<Option<R>>,
-    files: Files,
-    /// It shows only if standard error is a terminal, and is drawn only between measurements.
-    pub progress: ProgressBar,
-}
-
-/// A run whose files have been written.
-struct Ending<R> {
-    report: R,
+/// The results so far. It can be written out without the ranks, which may have hung.
+#[derive(Default)]
+pub struct Report {
+    /// The JSON, but for the rows and the verdict.
+    pub document: Value,
+    pub footer: Vec<String>,
+    /// The plot's title, caption and lines.
+    pub plot: (String, String, Vec<Series>),
+    rows: Vec<Value>,
     verdict: Verdict,
+    /// The rows that have been measured or skipped.
+    steps: u64,
     saved: Vec<(&'static str, Result<PathBuf>)>,
 }
 
-/// Runs `sweep`, which adds `rows` rows, or never ends. It starts a thread, so the ranks must be open already.
-pub fn keep<R: Report>(
-    report: R,
+/// The run stopped because its rows had nowhere to go.
+#[derive(Debug, thiserror::Error)]
+#[error("standard output takes no more")]
+pub struct NoReader;
+
+pub struct Journal {
+    /// Whoever ends the run takes it, and leaves one with nothing to write.
+    report: Mutex<Report>,
     files: Files,
-    rows: Option<u64>,
-    sweep: impl FnOnce(&Journal<R>) -> Result<()>,
-) -> Result<()> {
-    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg:24}")?;
-    let progress = rows.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style);
-    let journal = Arc::new(Journal { report: Mutex::new(Some(report)), files, progress });
+    steps: Option<u64>,
+}
+
+/// Runs `sweep`, which has `steps` rows, or never ends. It starts a thread, so the ranks must be open already.
+pub fn keep(files: Files, steps: Option<u64>, sweep: &mut dyn FnMut(&Journal) -> Result<()>) -> Result<()> {
+    let journal = Arc::new(Journal { report: Mutex::default(), files, steps });
     let wanted = [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| !is_ignored(signal));
     let (mut signals, watched) = (Signals::new(wanted).context("cannot watch for signals")?, journal.clone());
     thread::Builder::new().spawn(move || signals.forever().next().map(|signal| watched.end_by(signal)))?;
 
     let swept = sweep(&journal);
-    let Some(ending) = journal.save(swept.as_ref().err().map(|error| format!("{error:#}"))) else { await_exit() };
-    let (failed, is_saved) = (ending.verdict.failed, journal.announce(ending));
+    let report = journal.save(&mut journal.report(), swept.as_ref().err().map(|error| format!("{error:#}")));
+    report.announce();
+    let failed = report.verdict.failed;
     // A closed pipe is not reported, so it must not hide a wrong result.
     if failed == 0 || swept.as_ref().is_err_and(|error| !error.is::<NoReader>()) {
         swept?;
     }
     ensure!(failed == 0, "{failed} of the checks found wrong elements");
-    ensure!(is_saved, "not all results were saved");
+    ensure!(report.saved.iter().all(|(_, outcome)| outcome.is_ok()), "not all results were saved");
     Ok(())
 }
 
-impl<R: Report> Journal<R> {
-    pub fn with_report<T>(&self, work: impl FnOnce(&mut R) -> T) -> T {
-        let outcome = self.lock().as_mut().map(work);
-        outcome.unwrap_or_else(|| await_exit())
+impl Journal {
+    /// After a signal this waits for the process to end.
+    pub fn report(&self) -> MutexGuard<'_, Report> {
+        self.report.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn has_rows(&self) -> bool {
-        self.with_report(|report| report.checks().next().is_some())
+        self.report().verdict.results > 0
     }
 
-    /// Keeps and prints a row. Without standard output the run goes on only for its files' sake, and only if it has an end.
-    pub fn add(&self, row: R::Row) -> Result<()> {
-        let printed = self.progress.suspend(|| {
-            // Holding this puts the row before a signal's footer, while the report stays free to be saved.
-            let _in_order = stdout().lock();
-            let line = self.lock().as_mut().map(|report| report.add(row));
-            line.map(console::print)
-        });
-        printed.unwrap_or_else(|| await_exit());
-        self.progress.inc(1);
-        let is_for_files = (self.files.json.is_some() || self.files.plot.is_some()) && self.progress.length().is_some();
+    /// Counts `skipped` rows, and shows what comes next.
+    pub fn progress(&self, skipped: u64, next: &str) {
+        let done = self.report().steps.saturating_add(skipped);
+        self.report().steps = done;
+        let bar =
+            |steps: u64| format!("{:░<32} {done}/{steps}", "█".repeat((32.0 * done as f64 / steps as f64) as usize));
+        console::status(&format!("{} {next}", self.steps.map_or_else(|| done.to_string(), bar)));
+    }
+
+    /// Keeps and prints a row, with each result's wrong elements, and has `then` take it into the rest of the report.
+    ///
+    /// Without standard output the run goes on only for its files' sake, and only if it has an end.
+    pub fn add(&self, table: &Table, row: &Value, wrong: &[Option<u64>], then: impl Fn(&mut Report)) -> Result<()> {
+        let mut report = self.report();
+        report.rows.extend(self.files.json.is_some().then(|| row.clone()));
+        report.steps = report.steps.saturating_add(1);
+        wrong.iter().for_each(|&wrong| report.verdict.count(wrong));
+        then(&mut report);
+        // Holding this puts the row before a signal's footer, while the report is free to be saved.
+        let _in_order = stdout().lock();
+        drop(report);
+        console::print(table.row(row));
+        let is_for_files = (self.files.json.is_some() || self.files.plot.is_some()) && self.steps.is_some();
         ensure!(is_for_files || console::failure().is_none(), NoReader);
         Ok(())
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<R>> {
-        self.report.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Writes the files, if there is a row. Meanwhile the lock keeps a signal from ending the process.
+    fn save(&self, report: &mut Report, cut_short: Option<String>) -> Report {
+        let Report { document, plot: (title, caption, lines), rows, verdict, saved, .. } = report;
+        *title += if cut_short.is_some() { " (incomplete)" } else { "" };
+        verdict.cut_short = cut_short;
+        if let Some(path) = self.files.json.as_ref().filter(|_| verdict.results > 0) {
+            document["results"] = mem::take(rows).into();
+            verdict.add_to(document);
+            saved.push(("Results", save_json(path, &format!("{document:#}\n")).context("-J")));
+        }
+        if let Some(path) = self.files.plot.as_ref().filter(|_| verdict.results > 0) {
+            let picture = plot::svg(title, (800, 520), (1, 1), &|area, _| plot::times(area, caption, lines.clone()));
+            saved.push(("Plot", picture.and_then(|picture| save_plot(path, &picture)).context("--plot")));
+        }
+        mem::take(report)
     }
 
-    /// Writes the files, if there is a row. `None` if another thread has done so.
-    fn save(&self, cut_short: Option<String>) -> Option<Ending<R>> {
-        // While this is held, a signal cannot end the process with half a file written.
-        let mut slot = self.lock();
-        let report = slot.take()?;
-        let (verdict, mut saved) = (Verdict::new(report.checks(), cut_short), Vec::new());
-        if report.checks().next().is_some() {
-            if let Some(path) = &self.files.json {
-                let mut document = report.json();
-                verdict.add_to(&mut document);
-                saved.push(("Results", save_json(path, &format!("{document:#}\n")).context("-J")));
-            }
-            if let Some(path) = &self.files.plot
-                && let Some(picture) = report.plot(verdict.is_complete())
-            {
-                saved.push(("Plot", picture.and_then(|picture| save_plot(path, &picture)).context("--plot")));
-            }
-        }
-        Some(Ending { report, verdict, saved })
+    /// It waits for no rank, since a hung one is a common reason for the signal.
+    fn end_by(&self, signal: c_int) {
+        let (mut for_ever, name) = (self.report(), signal_name(signal).unwrap_or("a signal"));
+        let report = self.save(&mut for_ever, Some(format!("interrupted by {name}")));
+        // Dying of the signal is what stops a shell's loop. For these signals the call does not return.
+        let die = move || drop(emulate_default_handler(signal));
+        thread::spawn(move || {
+            report.announce();
+            die();
+        });
+        thread::sleep(FOOTER_TIMEOUT);
+        die();
     }
+}
 
-    /// Prints the footer, and tells whether all files were written.
-    fn announce(&self, Ending { report, verdict, saved }: Ending<R>) -> bool {
-        self.progress.finish_and_clear();
-        if report.checks().next().is_some() {
-            verdict.print();
-            report.print_footer();
+impl Report {
+    fn announce(&self) {
+        console::status("");
+        if self.verdict.results > 0 {
+            self.verdict.print();
+            self.footer.iter().for_each(console::comment);
         }
-        for (what, outcome) in &saved {
+        for (what, outcome) in &self.saved {
             match outcome {
                 Ok(path) => console::comment(format_args!("{what} written to {}", path.display())),
                 Err(error) => console::complain(format_args!("{error:#}")),
             }
         }
-        saved.iter().all(|(_, outcome)| outcome.is_ok())
-    }
-
-    /// It waits for no rank, since a hung one is a common reason for the signal.
-    fn end_by(self: Arc<Self>, signal: c_int) {
-        let why = format!("interrupted by {}", signal_name(signal).unwrap_or("a signal"));
-        if let Some(ending) = self.save(Some(why)) {
-            let (done, printed) = mpsc::channel();
-            thread::spawn(move || done.send(self.announce(ending)));
-            let _ = printed.recv_timeout(FOOTER_PATIENCE);
-        }
-        // Dying of the signal is what stops a shell's loop. For these signals the call does not return.
-        let _ = emulate_default_handler(signal);
-    }
-}
-
-/// The thread that took the report is about to end the process.
-fn await_exit() -> ! {
-    loop {
-        thread::park();
     }
 }
 

@@ -1,32 +1,50 @@
-//! Opening the ranks, once it is known that the run fits the machine.
+//! The flags that every benchmark has, and opening the ranks once it is known that the run fits the machine.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
-use indicatif::HumanBytes;
-use symfuse::{Communicator, Error, Launcher, Options, World};
+use anyhow::{Result, anyhow, ensure};
+use clap::value_parser;
+use serde_json::{Value, json};
+use symfuse::{Algorithm, Backend, Communicator, Error, Launcher, Options, World};
+use symfuse_harness::size_label;
 
-use super::values::BackendChoice;
+use super::values::{ALGORITHMS, Named, one_of};
+use crate::console::comment;
 
-#[derive(Clone, clap::Args)]
-pub struct Deadline {
+#[derive(clap::Args)]
+pub struct Common {
+    /// How many GPUs to use
+    #[arg(short = 'g', long = "ngpus", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=128))]
+    pub gpus: u32,
+
+    /// How many ranks, dealt out to the GPUs in turn [default: one per GPU]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=128))]
+    ranks: Option<u32>,
+
+    /// Where to run; auto takes the CPU only if there is no GPU
+    #[arg(long, default_value = "auto", value_parser = ["auto", "gpu", "cpu"])]
+    backend: String,
+
+    /// The algorithm; lsa picks one-shot, two-shot or pull by size
+    #[arg(long, default_value = "lsa", value_parser = one_of(ALGORITHMS))]
+    pub algo: Named<Algorithm>,
+
+    /// Also time NCCL: its own call on the same buffers, or for the norm its best all-reduce and then the norm kernel
+    #[arg(long, value_parser = ["nccl"])]
+    pub vs: Option<String>,
+
     /// Give up after waiting this long for a rank; 0 for never [default: the library's, which $SYMFUSE_TIMEOUT sets]
     #[arg(short = 'T', long, value_name = "SECONDS")]
     timeout: Option<u32>,
-}
 
-impl Deadline {
-    pub fn apply(&self, options: Options) -> Options {
-        match self.timeout {
-            None => options,
-            Some(0) => options.timeout(Duration::MAX),
-            Some(seconds) => options.timeout(Duration::from_secs(seconds.into())),
-        }
-    }
+    /// Also write the results as JSON; if the file has contents, a number is added to the name
+    #[arg(short = 'J', long = "output_file", value_name = "FILE")]
+    pub json: Option<PathBuf>,
 }
 
 /// The memory that a run takes for each rank. Starting NCCL takes seconds, so this is checked first.
-pub struct Appetite {
+pub struct Footprint {
     /// Those that set it.
     pub flags: &'static str,
     pub buffers: u128,
@@ -36,10 +54,10 @@ pub struct Appetite {
     pub per_process: u128,
 }
 
-impl Appetite {
+impl Footprint {
     fn fits(&self, bytes: u128, owner: &str, memory: u64) -> Result<()> {
-        let (flags, needed) = (self.flags, HumanBytes(bytes.try_into().unwrap_or(u64::MAX)));
-        ensure!(bytes <= memory.into(), "the run needs {needed} and {owner} has {}; lower {flags}", HumanBytes(memory));
+        let [needed, had] = [bytes as f64, memory as f64].map(|bytes| size_label(bytes, Some(2)));
+        ensure!(bytes <= memory.into(), "the run needs {needed} and {owner} has {had}; lower {}", self.flags);
         Ok(())
     }
 
@@ -53,59 +71,97 @@ impl Appetite {
     }
 }
 
-pub fn join_launcher(launcher: Launcher, appetite: Appetite, options: &Options) -> Result<World> {
-    let flags = if appetite.per_process > 0 { "-e or -u, or leave out the check with -c 0" } else { "-e or -u" };
-    let appetite = Appetite { flags, ..appetite };
-    let neighbours = launcher.local_size.unwrap_or(launcher.local_rank.saturating_add(1));
-    appetite.fits_the_host([neighbours; 2], false)?;
-    // If there is no GPU for this process, joining says so.
-    if let Ok(device) = launcher.device() {
-        appetite.fits(appetite.buffers, "the GPU", symfuse::gpus()?[device].memory)?;
+impl Common {
+    pub fn ranks(&self) -> u32 {
+        self.ranks.unwrap_or(self.gpus)
     }
-    Ok(Communicator::from_launcher(options)?.into())
-}
 
-pub fn open_world(
-    [ranks, gpus]: [u32; 2],
-    backend: BackendChoice,
-    needs_nccl: bool,
-    appetite: &Appetite,
-    options: &Options,
-) -> Result<World> {
-    appetite.fits_the_host([ranks, 1], false)?;
-    let why_cpu = if backend == BackendChoice::Cpu {
-        "--backend is cpu".to_owned()
-    } else {
+    /// Takes the ranks from a launcher that has started `size` processes.
+    pub fn adopt_launcher(&mut self, size: u32) -> Result<()> {
+        ensure!(
+            self.ranks.replace(size).is_none() && self.gpus == 1 && self.backend != "cpu",
+            "each of the launcher's {size} processes is one rank on one GPU; leave out --ranks, -g, -t and --backend"
+        );
+        Ok(())
+    }
+
+    pub fn open(&self, launcher: Option<Launcher>, footprint: Footprint, options: Options) -> Result<World> {
+        let (ranks, gpus, options) = (self.ranks(), self.gpus, &with_timeout(options, self.timeout));
+        ensure!(ranks >= gpus, "--ranks {ranks} leaves some of the {gpus} GPUs of -g idle; lower -g");
+        if let Some(launcher) = launcher {
+            return join(launcher, footprint, options);
+        }
+        footprint.fits_the_host([ranks, 1], false)?;
+        let on_cpu = |why: &str| {
+            ensure!(self.vs.is_none(), "--vs nccl needs a GPU ({why}); leave it out to run on the CPU back end");
+            footprint.fits_the_host([ranks, 1], true)?;
+            Ok(World::cpu(ranks as usize, options)?)
+        };
+        if self.backend == "cpu" {
+            return on_cpu("--backend is cpu");
+        }
         let sharing = ranks.div_ceil(gpus);
         if sharing > 1 {
             // SAFETY: the command has started no thread yet.
             unsafe { symfuse::prepare_shared_gpu(sharing) }?;
         }
-        match symfuse::gpus() {
-            Err(error @ Error::NoGpu(_)) if backend == BackendChoice::Auto => error.to_string(),
-            found => {
-                let (found, wanted) = (found?, gpus as usize);
-                ensure!(
-                    wanted <= found.len(),
-                    "-g asks for {gpus} GPUs and this machine has {}; use --ranks to share them",
-                    found.len()
-                );
-                for gpu in &found[..wanted] {
-                    appetite.fits(u128::from(sharing) * appetite.buffers, "the GPU", gpu.memory)?;
-                }
-                let devices: Vec<_> = (0..ranks).map(|rank| (rank % gpus) as usize).collect();
-                return World::gpu(&devices, options).map_err(|error| match error {
-                    Error::InvalidArgument(why) => anyhow::anyhow!("--ranks {ranks} with -g {gpus}: {why}"),
-                    error => error.into(),
-                });
-            }
+        let found = match symfuse::gpus() {
+            Err(error @ Error::NoGpu(_)) if self.backend == "auto" => return on_cpu(&error.to_string()),
+            found => found?,
+        };
+        let (wanted, had) = (gpus as usize, found.len());
+        ensure!(wanted <= had, "-g asks for {gpus} GPUs and this machine has {had}; use --ranks to share them");
+        for gpu in &found[..wanted] {
+            footprint.fits(u128::from(sharing) * footprint.buffers, "the GPU", gpu.memory)?;
         }
-    };
-    if needs_nccl {
-        bail!("--vs nccl needs a GPU ({why_cpu}); leave it out to run on the CPU back end");
+        let devices: Vec<_> = (0..ranks).map(|rank| (rank % gpus) as usize).collect();
+        World::gpu(&devices, options).map_err(|error| match error {
+            Error::InvalidArgument(why) => anyhow!("--ranks {ranks} with -g {gpus}: {why}"),
+            error => error.into(),
+        })
     }
-    appetite.fits_the_host([ranks, 1], true)?;
-    Ok(World::cpu(ranks as usize, options)?)
+}
+
+fn with_timeout(options: Options, seconds: Option<u32>) -> Options {
+    let timeout = seconds.map(|seconds| if seconds == 0 { Duration::MAX } else { Duration::from_secs(seconds.into()) });
+    timeout.into_iter().fold(options, Options::timeout)
+}
+
+fn join(launcher: Launcher, footprint: Footprint, options: &Options) -> Result<World> {
+    let flags = if footprint.per_process > 0 { "-e or -u, or leave out the check with -c 0" } else { "-e or -u" };
+    let footprint = Footprint { flags, ..footprint };
+    footprint.fits_the_host([launcher.local_size.unwrap_or(launcher.local_rank.saturating_add(1)); 2], false)?;
+    // If there is no GPU for this process, joining says so.
+    if let Ok(device) = launcher.device() {
+        footprint.fits(footprint.buffers, "the GPU", symfuse::gpus()?[device].memory)?;
+    }
+    Ok(Communicator::from_launcher(options)?.into())
+}
+
+/// How many ranks share the first one's GPU. `None` on the CPU back end.
+pub fn sharing(world: &World) -> Option<u32> {
+    let Backend::Gpu { ranks_on_device, .. } = world.ranks()[0].properties().backend else { return None };
+    Some(ranks_on_device)
+}
+
+/// Prints where the ranks are, and gives the same as JSON.
+pub fn describe(world: &World) -> Result<Value> {
+    let Backend::Gpu { nccl, ranks_on_device, .. } = world.ranks()[0].properties().backend else {
+        comment("Using the CPU back end: the times are a simulation's, and say nothing of a GPU's");
+        let simulated = |rank| json!({ "rank": rank, "device_info": "CPU simulation" });
+        return Ok((0..world.ranks().len()).map(simulated).collect());
+    };
+    comment(format_args!("Using devices, with NCCL {nccl}"));
+    let (gpus, mut devices) = (symfuse::gpus()?, Vec::new());
+    for comm in world.ranks() {
+        let Backend::Gpu { device, .. } = comm.properties().backend else { continue };
+        comment(format_args!(" Rank {:2} on device {device:2} {}", comm.rank(), gpus[device].name));
+        devices.push(json!({ "rank": comm.rank(), "device": device, "device_info": gpus[device].name }));
+    }
+    if ranks_on_device > 1 {
+        comment("Ranks share a GPU, so their traffic crosses its memory and no link");
+    }
+    Ok(devices.into())
 }
 
 #[cfg(test)]
@@ -114,10 +170,9 @@ mod tests {
 
     #[test]
     fn only_a_given_timeout_replaces_the_librarys_and_zero_is_none() {
-        let with = |timeout| Options::new().timeout(timeout);
-        let own = Duration::from_secs(77);
-        for (timeout, expected) in [(None, own), (Some(0), Duration::MAX), (Some(5), Duration::from_secs(5))] {
-            assert_eq!(format!("{:?}", Deadline { timeout }.apply(with(own))), format!("{:?}", with(expected)));
+        let (with, own) = (|timeout| Options::new().timeout(timeout), Duration::from_secs(77));
+        for (seconds, expected) in [(None, own), (Some(0), Duration::MAX), (Some(5), Duration::from_secs(5))] {
+            assert_eq!(format!("{:?}", with_timeout(with(own), seconds)), format!("{:?}", with(expected)));
         }
     }
 }

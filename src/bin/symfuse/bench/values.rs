@@ -1,182 +1,83 @@
 //! The values that the flags of `symfuse bench` take.
 
-use clap::ValueEnum;
-use symfuse::{Algorithm, Collective};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use symfuse::{Algorithm, F8E4M3, F8E5M2, ReduceOp, bf16, f16};
+use symfuse_harness::DataType;
+use symfuse_harness::timing::Blocking;
+use symfuse_support::operation::Combine;
 
-use crate::operation::Kind;
+/// A value, after its name on the command line.
+pub type Named<T> = (&'static str, T);
 
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-pub enum Name {
-    #[default]
-    #[value(alias = "all_reduce")]
-    AllReduce,
-    Broadcast,
-    Reduce,
-    #[value(alias = "all_gather")]
-    AllGather,
-    #[value(alias = "reduce_scatter")]
-    ReduceScatter,
-    #[value(alias = "alltoall")]
-    AllToAll,
-    Gather,
-    Scatter,
-    #[value(alias = "sendrecv")]
-    SendRecv,
+pub const DATA_TYPES: &[Named<DataType>] = &[
+    ("int8", DataType::of::<i8>()),
+    ("uint8", DataType::of::<u8>()),
+    ("int16", DataType::of::<i16>()),
+    ("uint16", DataType::of::<u16>()),
+    ("int32", DataType::of::<i32>()),
+    ("uint32", DataType::of::<u32>()),
+    ("int64", DataType::of::<i64>()),
+    ("uint64", DataType::of::<u64>()),
+    ("half", DataType::of::<f16>()),
+    ("float", DataType::of::<f32>()),
+    ("double", DataType::of::<f64>()),
+    ("bfloat16", DataType::of::<bf16>()),
+    ("f8e4m3", DataType::of::<F8E4M3>()),
+    ("f8e5m2", DataType::of::<F8E5M2>()),
+];
+
+pub const OPERATORS: &[Named<Combine>] = &[
+    ("sum", Combine::Op(ReduceOp::Sum)),
+    ("prod", Combine::Op(ReduceOp::Product)),
+    ("max", Combine::Op(ReduceOp::Max)),
+    ("min", Combine::Op(ReduceOp::Min)),
+    ("avg", Combine::Op(ReduceOp::Average)),
+    ("mulsum", Combine::PreMulSum),
+];
+
+pub const ALGORITHMS: &[Named<Algorithm>] = &[
+    ("lsa", Algorithm::Lsa),
+    ("one-shot", Algorithm::OneShot),
+    ("two-shot", Algorithm::TwoShot),
+    ("pull", Algorithm::Pull),
+    ("multimem", Algorithm::Multimem),
+];
+
+pub fn one_of<T: Copy + Send + Sync>(table: &'static [Named<T>]) -> impl TypedValueParser<Value = Named<T>> {
+    PossibleValuesParser::new(table.iter().map(|&(name, _)| name)).map(move |name| select(table, &name)[0])
 }
 
-impl Name {
-    pub fn kind(self) -> Kind {
-        Kind::Collective(match self {
-            Self::AllReduce => Collective::AllReduce,
-            Self::Broadcast => Collective::Broadcast,
-            Self::Reduce => Collective::Reduce,
-            Self::AllGather => Collective::AllGather,
-            Self::ReduceScatter => Collective::ReduceScatter,
-            Self::AllToAll => Collective::AllToAll,
-            Self::Gather => Collective::Gather,
-            Self::Scatter => Collective::Scatter,
-            Self::SendRecv => return Kind::SendRecv,
-        })
-    }
+pub fn one_or_all<T: Send + Sync>(table: &'static [Named<T>]) -> impl TypedValueParser<Value = &'static [Named<T>]> {
+    PossibleValuesParser::new(table.iter().map(|&(name, _)| name).chain(["all"])).map(move |name| select(table, &name))
 }
 
-pub fn size(text: &str) -> Result<usize, String> {
+fn select<T>(table: &'static [Named<T>], wanted: &str) -> &'static [Named<T>] {
+    table.iter().find(|(name, _)| *name == wanted).map_or(table, std::slice::from_ref)
+}
+
+pub fn blocking() -> impl TypedValueParser<Value = Blocking> {
+    let modes = [Blocking::Never, Blocking::Barrier, Blocking::Wait, Blocking::UntimedBarrier];
+    clap::value_parser!(u8).range(0..=3).map(move |number| modes[usize::from(number)])
+}
+
+pub fn size(text: &str) -> Result<usize, &'static str> {
     let bytes = parse_size::Config::new().with_binary().parse_size(text);
-    bytes.map(|bytes| bytes as usize).map_err(|_| "write a size such as 4096, 64K, 0.5M or 1GiB".to_owned())
+    bytes.map(|bytes| bytes as usize).map_err(|_| "write a size such as 4096, 64K, 0.5M or 1GiB")
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum DataType {
-    Int8,
-    Uint8,
-    Int16,
-    Uint16,
-    Int32,
-    Uint32,
-    Int64,
-    Uint64,
-    Half,
-    Float,
-    Double,
-    Bfloat16,
-    F8e4m3,
-    F8e5m2,
-    All,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Op {
-    Sum,
-    Prod,
-    Max,
-    Min,
-    Avg,
-    Mulsum,
-    All,
-    /// For an operation that only copies
-    #[value(skip)]
-    None,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum BackendChoice {
-    Auto,
-    Gpu,
-    Cpu,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Algo {
-    Lsa,
-    OneShot,
-    TwoShot,
-    Pull,
-    Multimem,
-}
-
-impl Algo {
-    pub fn algorithm(self) -> Algorithm {
-        match self {
-            Self::Lsa => Algorithm::Lsa,
-            Self::OneShot => Algorithm::OneShot,
-            Self::TwoShot => Algorithm::TwoShot,
-            Self::Pull => Algorithm::Pull,
-            Self::Multimem => Algorithm::Multimem,
-        }
-    }
-
-    /// What `--algo` calls `algorithm`.
-    pub fn name_of(algorithm: Algorithm) -> String {
-        Self::value_variants().iter().find(|algo| algo.algorithm() == algorithm).map(name).unwrap_or_default()
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Rival {
-    Nccl,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Root {
-    Rank(u32),
-    All,
-}
-
-pub fn root(text: &str) -> Result<Root, &'static str> {
-    match text {
-        "all" | "-1" => Ok(Root::All),
-        rank => rank.parse().map(Root::Rank).map_err(|_| "write a rank's number, or all"),
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Average {
-    /// Rank 0's
-    #[value(name = "0")]
-    First,
-    /// The mean
-    #[value(name = "1")]
-    Mean,
-    /// The quickest rank's
-    #[value(name = "2")]
-    Min,
-    /// The slowest rank's
-    #[value(name = "3")]
-    Max,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Blocking {
-    /// Go on
-    #[value(name = "0")]
-    Never,
-    /// Wait for the stream, and then for all ranks
-    #[value(name = "1")]
-    Barrier,
-    /// Wait for the stream
-    #[value(name = "2")]
-    Wait,
-    /// As 1, with the clock stopped while waiting for the ranks
-    #[value(name = "3")]
-    UntimedBarrier,
+pub fn switch(text: &str) -> Result<bool, &'static str> {
+    ["0", "1"].contains(&text).then_some(text == "1").ok_or("write 0 or 1")
 }
 
 /// Whether the value of `-R` asks for windows.
 pub fn is_window(text: &str) -> Result<bool, &'static str> {
-    match text {
-        "0" => Ok(false),
-        "2" => Ok(true),
-        _ => Err(
-            "symfuse's kernels have no use for other registrations; give -R 0 for plain buffers or -R 2 for windows",
-        ),
-    }
+    let why = "symfuse's kernels have no use for other registrations; give -R 0 for plain buffers or -R 2 for windows";
+    ["0", "2"].contains(&text).then_some(text == "2").ok_or(why)
 }
 
-pub fn switch(text: &str) -> Result<bool, &'static str> {
-    ["0", "1"].iter().position(|&value| value == text).map(|at| at == 1).ok_or("write 0 or 1")
-}
+/// `None` for every rank in turn.
+pub type Root = Option<u32>;
 
-/// A value as it is written on the command line.
-pub fn name(value: &impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_else(|| "none".to_owned())
+pub fn root(text: &str) -> Result<Root, &'static str> {
+    (!["all", "-1"].contains(&text)).then(|| text.parse()).transpose().map_err(|_| "write a rank's number, or all")
 }

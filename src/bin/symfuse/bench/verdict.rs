@@ -4,28 +4,21 @@ use serde_json::{Value, json};
 
 use crate::console::comment;
 
+#[derive(Default)]
 pub struct Verdict {
-    pub failed: usize,
-    unchecked: usize,
-    results: usize,
+    pub results: u64,
+    pub failed: u64,
+    unchecked: u64,
     /// Why the run did not reach its end.
-    cut_short: Option<String>,
+    pub cut_short: Option<String>,
 }
 
 impl Verdict {
-    /// `checks` has each result's wrong elements, or `None` if it was not checked.
-    pub fn new(checks: impl Iterator<Item = Option<u64>>, cut_short: Option<String>) -> Self {
-        let mut verdict = Self { failed: 0, unchecked: 0, results: 0, cut_short };
-        for wrong in checks {
-            verdict.results += 1;
-            verdict.unchecked += usize::from(wrong.is_none());
-            verdict.failed += usize::from(wrong.is_some_and(|wrong| wrong > 0));
-        }
-        verdict
-    }
-
-    pub fn is_complete(&self) -> bool {
-        self.cut_short.is_none()
+    /// Takes a result's wrong elements, or `None` if it was not checked.
+    pub fn count(&mut self, wrong: Option<u64>) {
+        self.results += 1;
+        self.unchecked += u64::from(wrong.is_none());
+        self.failed += u64::from(wrong.is_some_and(|wrong| wrong > 0));
     }
 
     fn word(&self) -> &'static str {
@@ -50,18 +43,17 @@ impl Verdict {
     pub fn add_to(&self, document: &mut Value) {
         document["out_of_bounds"] =
             json!({ "count": self.failed, "unchecked": self.unchecked, "okay": self.word() == "OK" });
-        document["complete"] = self.is_complete().into();
+        document["complete"] = self.cut_short.is_none().into();
         document["errors"] = self.cut_short.as_slice().into();
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-
     #[test]
     fn a_wrong_result_is_told_whatever_else_happened() {
-        let verdict = Verdict::new([Some(0), None, Some(7)].into_iter(), Some("stopped".to_owned()));
+        let mut verdict = super::Verdict { cut_short: Some("stopped".to_owned()), ..Default::default() };
+        [Some(0), None, Some(7)].into_iter().for_each(|wrong| verdict.count(wrong));
         assert_eq!((verdict.failed, verdict.word()), (1, "FAILED"));
     }
 }

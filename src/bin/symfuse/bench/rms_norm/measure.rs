@@ -4,27 +4,19 @@ use std::sync::OnceLock;
 
 use symfuse::cudarc::driver::CudaSlice;
 use symfuse::{Algorithm, CollectiveOptions, Collectives, ReduceOp, Result, SymBuffer, World};
-
-use crate::bench::clock::timed;
-use crate::bench::values::Blocking;
-use crate::norm::{Buffers, Data, Half, Shape};
+use symfuse_harness::timing::{Blocking, summarise, wall_clock};
+use symfuse_support::norm::{Buffers, Data, Half, Shape};
 
 const SAMPLES: usize = 5;
 const REPLAYS: u32 = 4;
 /// A graph has as many calls as move about this much over all ranks, within limits.
 const GRAPH_BYTES: usize = 128 << 20;
 
-/// What is timed.
-#[derive(Clone, Copy)]
+/// What is timed. The last three are an all-reduce and then the add-and-norm kernel.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Steps {
     Fused,
     NormAlone,
-    /// An all-reduce, and then the add-and-norm kernel.
-    Pair(Summed),
-}
-
-#[derive(Clone, Copy)]
-pub enum Summed {
     Apart,
     InPlace,
     /// In place, in a buffer that is no window.
@@ -45,24 +37,19 @@ impl<T: Half> Rank<T> {
     fn call(&mut self, steps: Steps, shape: Shape) -> Result<()> {
         let Self { ours, nccl, input, sum, plain, buffers } = self;
         let (summer, len) = (nccl.as_ref().unwrap_or(ours), shape.len());
-        match steps {
-            Steps::Fused => buffers.call(ours, true, input.slice(..len)?.into(), shape),
-            Steps::NormAlone => buffers.call(ours, false, input.slice(..len)?.into(), shape),
-            Steps::Pair(Summed::Apart) => {
-                summer.all_reduce(input.slice(..len)?, sum.slice_mut(..len)?, ReduceOp::Sum)?;
-                buffers.call(ours, false, sum.slice(..len)?.into(), shape)
-            }
-            Steps::Pair(summed) => {
-                let plain = plain.as_mut().filter(|_| matches!(summed, Summed::Plain));
-                // SAFETY: any 16 bits are a `T`.
-                if let Some(mut plain) = plain.and_then(|plain| unsafe { plain.transmute_mut::<T>(len) }) {
-                    summer.all_reduce_in_place(&mut plain, ReduceOp::Sum)?;
-                    return buffers.call(ours, false, (&plain).into(), shape);
-                }
-                summer.all_reduce_in_place(sum.slice_mut(..len)?, ReduceOp::Sum)?;
-                buffers.call(ours, false, sum.slice(..len)?.into(), shape)
-            }
+        let plain = plain.as_mut().filter(|_| steps == Steps::Plain);
+        // SAFETY: any 16 bits are a `T`.
+        if let Some(mut plain) = plain.and_then(|plain| unsafe { plain.transmute_mut::<T>(len) }) {
+            summer.all_reduce_in_place(&mut plain, ReduceOp::Sum)?;
+            return buffers.call(ours, false, (&plain).into(), shape);
         }
+        match steps {
+            Steps::Fused => return buffers.call(ours, true, input.slice(..len)?.into(), shape),
+            Steps::NormAlone => return buffers.call(ours, false, input.slice(..len)?.into(), shape),
+            Steps::Apart => summer.all_reduce(input.slice(..len)?, sum.slice_mut(..len)?, ReduceOp::Sum)?,
+            Steps::InPlace | Steps::Plain => summer.all_reduce_in_place(sum.slice_mut(..len)?, ReduceOp::Sum)?,
+        }
+        buffers.call(ours, false, sum.slice(..len)?.into(), shape)
     }
 }
 
@@ -75,39 +62,36 @@ impl<'a, T: Half> Bench<'a, T> {
     pub fn new(world: &'a World, shapes: &[Shape], algorithm: Algorithm, with_nccl: bool) -> Result<Self> {
         let most = |of: fn(&Shape) -> usize| shapes.iter().map(of).max().unwrap_or(1);
         let largest = Shape { tokens: most(|shape| shape.tokens), hidden: most(|shape| shape.hidden), fp8: None };
-        let values = Data::<T>::random(1, largest.hidden).input(0, largest);
+        let (len, values) = (largest.len(), Data::<T>::random(1, largest.hidden).input(0, largest));
         let ranks = world.each(|comm| {
             // As a rival, NCCL pays for none of our checks.
-            let options = CollectiveOptions::new().unchecked_nccl(true);
-            let collectives = |algorithm| Collectives::new(comm, &options.algorithm(algorithm));
-            let stream = comm.stream().filter(|_| with_nccl);
+            let collectives = |by| Collectives::new(comm, &CollectiveOptions::new().unchecked_nccl(true).algorithm(by));
             let mut rank = Rank {
-                plain: stream.map(|stream| stream.alloc_zeros(largest.len())).transpose()?,
+                plain: comm.stream().filter(|_| with_nccl).map(|stream| stream.alloc_zeros(len)).transpose()?,
                 ours: collectives(algorithm)?,
                 nccl: with_nccl.then(|| collectives(Algorithm::Nccl)).transpose()?,
-                input: comm.alloc(largest.len())?,
-                sum: comm.alloc(largest.len())?,
+                input: comm.alloc(len)?,
+                sum: comm.alloc(len)?,
                 buffers: Buffers::new(comm, largest, 0)?,
             };
             rank.input.write(&values)?;
             rank.buffers.residual.write(&values)?;
-            rank.buffers.weight.write(&values[..largest.hidden])?;
-            Ok(rank)
+            rank.buffers.weight.write(&values[..largest.hidden]).map(|()| rank)
         })?;
         Ok(Self { world, ranks })
     }
 
     pub fn load_norm(&mut self, shapes: &[Shape]) -> Result<()> {
-        let empty = |rank: &mut Rank<T>, &shape| rank.call(Steps::NormAlone, Shape { tokens: 0, ..shape });
-        self.world
-            .each_with(&mut self.ranks, |_, rank| shapes.iter().try_for_each(|shape| empty(rank, shape)))
-            .map(drop)
+        let loaded = self.world.each_with(&mut self.ranks, |_, rank| {
+            shapes.iter().try_for_each(|&shape| rank.call(Steps::NormAlone, Shape { tokens: 0, ..shape }))
+        });
+        loaded.map(drop)
     }
 
     /// The median microseconds per call in a replayed graph, on the slowest rank.
     pub fn time(&mut self, steps: Steps, shape: Shape) -> Result<f64> {
         let on_gpu = self.world.ranks()[0].stream().is_some();
-        let calls = (GRAPH_BYTES / (size_of::<T>() * shape.len() * self.ranks.len())).clamp(2, 100) as u32;
+        let calls = (GRAPH_BYTES / (2 * shape.len() * self.ranks.len())).clamp(2, 100) as u32;
         let (calls, replays, samples) = if on_gpu { (calls, REPLAYS, SAMPLES) } else { (1, 1, 1) };
         let starts = vec![OnceLock::new(); samples];
         let times = self.world.each_with(&mut self.ranks, |comm, rank| {
@@ -117,14 +101,11 @@ impl<'a, T: Half> Bench<'a, T> {
             // SAFETY: the rank's buffers and collectives outlive the graph, which all ranks replay alike.
             let mut replay = |_| unsafe { graph.launch() };
             (0..on_gpu.into()).try_for_each(&mut replay)?;
-            let sample = |start| Ok(timed(comm, start, Blocking::Never, replays, &mut replay)?.whole);
-            let times = starts.iter().map(sample).collect::<Result<Vec<_>>>();
-            comm.host_barrier().and(times)
+            let sample = |start| Ok(wall_clock(comm, start, Blocking::Never, replays, &mut replay)?[0].as_secs_f64());
+            let seconds = starts.iter().map(sample).collect::<Result<Vec<_>>>();
+            comm.host_barrier().and(seconds)
         })?;
-        let mut slowest: Vec<_> =
-            (0..samples).filter_map(|sample| times.iter().map(|rank| rank[sample]).max()).collect();
-        slowest.sort();
-        Ok(slowest[samples / 2].as_secs_f64() * 1e6 / f64::from(calls * replays))
+        Ok(summarise(&times).median * 1e6 / f64::from(calls * replays))
     }
 
     /// Makes one fused call on fresh data, and counts what is wrong on all ranks.

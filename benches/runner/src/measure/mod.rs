@@ -1,0 +1,6 @@
+//! What runs on the GPU.
+
+pub mod collectives;
+mod nccl;
+mod pattern;
+pub mod primitives;

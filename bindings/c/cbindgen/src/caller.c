@@ -1,0 +1,18 @@
+/* Uses symfuse.h beside declarations like those of nccl.h, as C and as C++. */
+
+#include <symfuse.h>
+
+typedef enum { ncclSuccess = 0, ncclInvalidArgument = 4 } ncclResult_t;
+typedef enum { ncclFloat32 = 7 } ncclDataType_t;
+typedef enum { ncclMax = 2 } ncclRedOp_t;
+
+typedef char hasNcclsValues[+symfuseInvalidArgument == +ncclInvalidArgument && +symfuseFloat32 == +ncclFloat32 &&
+                            +symfuseMax == +ncclMax ? 1 : -1];
+
+int reduce(ncclComm_t ncclComm, float* data, cudaStream_t stream) {
+  symfuseConfig_t config = SYMFUSE_CONFIG_INITIALIZER;
+  symfuseComm_t comm;
+  return symfuseCommCreate(&comm, ncclComm, &config) == symfuseSuccess &&
+         symfuseAllReduce(data, data, 1, ncclFloat32, ncclMax, comm, stream) == ncclSuccess &&
+         symfuseAllReduce(data, data, 1, symfuseFloat32, symfuseMax, comm, stream) == symfuseSuccess;
+}

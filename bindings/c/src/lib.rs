@@ -1,0 +1,18 @@
+//! `libsymfuse.so`, which `make install` installs with `symfuse.h`. Rust programs use the `symfuse` crate.
+//!
+//! `cargo run -p symfuse-cbindgen` writes that header from the definitions here, so their comments are for C.
+
+#![allow(non_snake_case, reason = "the names are the header's")]
+
+// Blank lines keep the order, which is that of the header's functions.
+mod status;
+
+mod arguments;
+mod codes;
+mod comm;
+mod config;
+
+mod collectives;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,211 @@
+//! The C functions, on ranks of the CPU back end.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::{null, null_mut};
+use std::thread;
+
+use symfuse_collectives::CollectiveOptions;
+use symfuse_host::{Communicator, Options, Plain, Result, SymBuffer, World, on_threads};
+use symfuse_kernels::bf16;
+
+use crate::collectives::*;
+use crate::comm::*;
+use crate::config::Config;
+use crate::status::*;
+
+const RANKS: usize = 3;
+const SUCCESS: Status = 0;
+const INTERNAL_ERROR: Status = 3;
+const INVALID_ARGUMENT: Status = 4;
+const INVALID_USAGE: Status = 5;
+const INT16: i32 = 256;
+const BFLOAT16: i32 = 9;
+const SUM: i32 = 0;
+const MAX: i32 = 2;
+
+fn last_error() -> String {
+    // SAFETY: it lives until the next failure.
+    unsafe { CStr::from_ptr(symfuseGetLastError()) }.to_string_lossy().into_owned()
+}
+
+#[track_caller]
+fn assert_refused(status: Status, words: &str) {
+    assert!(status == INVALID_ARGUMENT && last_error().contains(words), "{status}: {}", last_error());
+}
+
+fn on_each_rank(test: impl Fn(&Communicator, Comm) -> Result<()> + Sync) {
+    let options = CollectiveOptions::new().block_threads(64).staging_bytes(1 << 13);
+    let ran = on_threads(World::cpu(RANKS, &Options::new()).unwrap().into_ranks(), |comm| {
+        let handle = Box::into_raw(Box::new(Rank::new(comm, &options)?));
+        // SAFETY: it is live.
+        test(unsafe { &(*handle).comm }, handle)?;
+        // SAFETY: it is live, and is then not used again.
+        assert_eq!(unsafe { [symfuseCommGetAsyncError(handle), symfuseCommDestroy(handle)] }, [SUCCESS; 2]);
+        Ok(())
+    });
+    ran.unwrap();
+}
+
+fn filled<T: Plain>(comm: &Communicator, values: &[T]) -> Result<(SymBuffer<T>, *mut c_void)> {
+    let mut buffer = comm.alloc(values.len())?;
+    buffer.write(values)?;
+    let address = buffer.sym_ptr().local().cast();
+    Ok((buffer, address))
+}
+
+#[test]
+fn the_collectives_give_nccls_results_in_windows_and_outside() {
+    const COUNT: usize = 1501;
+    const ROOT: usize = 1;
+    let value = |rank: usize, index: usize| (index * 7 % 1009) as i16 * [1, -2, 3][rank];
+    let sum = |index| (0..RANKS).map(|rank| value(rank, index)).sum();
+    on_each_rank(|comm, handle| {
+        let (own, stream, root) = (comm.rank() as usize, null_mut(), ROOT as i32);
+        let (_input, send) = filled(comm, &Vec::from_iter((0..RANKS * COUNT).map(|index| value(own, index))))?;
+        let (mut output, recv) = filled(comm, &[-1i16; RANKS * COUNT])?;
+        let windows = [send, recv];
+        let mut check = |status, chunks: usize, right: &dyn Fn(usize) -> i16| {
+            assert_eq!(status, SUCCESS, "{}", last_error());
+            let expected = (0..RANKS * COUNT).map(|index| if index < chunks * COUNT { right(index) } else { -1 });
+            comm.host_barrier()?;
+            assert_eq!(output.read()?, Vec::from_iter(expected));
+            output.write(&[-1; RANKS * COUNT])?;
+            comm.host_barrier()
+        };
+        let gathered = |index| value(index / COUNT, index % COUNT);
+        let at_root = |chunks| if own == ROOT { chunks } else { 0 };
+        let only_root = |buffer| if own == ROOT { buffer } else { null_mut() };
+        // SAFETY: the buffers have a chunk for each rank, and outlive the calls.
+        unsafe {
+            for windows in [&[][..], &windows] {
+                for &start in windows {
+                    assert_eq!(symfuseCommAddWindow(handle, start, 2 * RANKS * COUNT, start), SUCCESS);
+                }
+                check(symfuseAllReduce(send, recv, COUNT, INT16, SUM, handle, stream), 1, &sum)?;
+                let status = symfuseBroadcast(only_root(send), recv, COUNT, INT16, root, handle, stream);
+                check(status, 1, &|index| value(ROOT, index))?;
+                let status = symfuseReduce(send, only_root(recv), COUNT, INT16, MAX, root, handle, stream);
+                check(status, at_root(1), &|index| value(2, index))?;
+                check(symfuseAllGather(send, recv, COUNT, INT16, handle, stream), RANKS, &gathered)?;
+                let status = symfuseReduceScatter(send, recv, COUNT, INT16, SUM, handle, stream);
+                check(status, 1, &|index| sum(own * COUNT + index))?;
+                let status = symfuseAlltoAll(send, recv, COUNT, INT16, handle, stream);
+                check(status, RANKS, &|index| value(index / COUNT, own * COUNT + index % COUNT))?;
+                let status = symfuseGather(send, only_root(recv), COUNT, INT16, root, handle, stream);
+                check(status, at_root(RANKS), &gathered)?;
+                let status = symfuseScatter(only_root(send), recv, COUNT, INT16, root, handle, stream);
+                check(status, 1, &|index| value(ROOT, own * COUNT + index))?;
+                check(symfuseAllReduce(null(), null_mut(), 0, INT16, SUM, handle, stream), 0, &sum)?;
+            }
+            assert_eq!(symfuseCommRemoveWindow(handle, send), SUCCESS);
+            assert_refused(symfuseCommRemoveWindow(handle, send), "was not added");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_norm_is_right_and_refuses_overlaps() {
+    on_each_rank(|comm, handle| {
+        let [input, residual, weight, output] =
+            [1.0, 5.0, 0.5, 0.0].map(|value| filled(comm, &[bf16::from_f32(value); 2 * 40]));
+        let (input, residual, weight, output) = (input?, residual?, weight?, output?);
+        // SAFETY: the buffers have two tokens, and outlive the calls.
+        let norm = |output, data_type| unsafe {
+            symfuseAllReduceRmsNorm(input.1, residual.1, weight.1, output, 2, 40, 0.0, data_type, handle, null_mut())
+        };
+        for written_twice in [input.1, residual.1.wrapping_byte_add(158), weight.1] {
+            assert_refused(norm(written_twice, BFLOAT16), "overlap");
+        }
+        assert_refused(norm(output.1, INT16), "takes f16 or bf16");
+        assert_eq!(norm(output.1, BFLOAT16), SUCCESS, "{}", last_error());
+        assert_eq!([residual.0.read()?, output.0.read()?], [8.0, 0.5].map(|value| [bf16::from_f32(value); 2 * 40]));
+        Ok(())
+    });
+}
+
+#[test]
+fn bad_arguments_are_refused_and_nothing_is_written() {
+    on_each_rank(|comm, handle| {
+        let (buffer, data) = filled(comm, &[7i16; 16])?;
+        let [odd, next] = [1, 2].map(|bytes| data.wrapping_byte_add(bytes));
+        for (send, recv, count, data_type, op, root, handle, words) in [
+            (null_mut(), data, 4, INT16, SUM, 0, handle, "symfuseReduce: `send` is null"),
+            (odd, data, 4, INT16, SUM, 0, handle, "misaligned"),
+            (data, data, usize::MAX, INT16, SUM, 0, handle, "beyond the address space"),
+            (data, data, 4, 12, SUM, 0, handle, "`dataType` is 12"),
+            (data, data, 4, INT16, 5, 0, handle, "`op` is 5"),
+            (data, data, 4, INT16, SUM, -1, handle, "`root` is -1"),
+            (data, data, 4, INT16, SUM, 3, handle, "`root` is 3"),
+            (data, next, 4, INT16, SUM, comm.rank() as i32, handle, "overlap"),
+            (data, data, 4, INT16, SUM, 0, null_mut(), "`comm` is null"),
+            (data, data, 4, INT16, SUM, 0, handle.wrapping_byte_add(1), "`comm` is misaligned"),
+        ] {
+            // SAFETY: each call is refused before it touches anything.
+            assert_refused(unsafe { symfuseReduce(send, recv, count, data_type, op, root, handle, null_mut()) }, words);
+        }
+        assert_eq!(buffer.read()?, [7; 16]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_mismatch_and_an_abort_are_statuses() {
+    let ran = on_threads(World::cpu(2, &Options::new()).unwrap().into_ranks(), |comm| {
+        let (count, (buffer, data)) = (1 + comm.rank() as usize, filled(&comm, &[0i16; 2])?);
+        let mut rank = Rank::new(comm, &CollectiveOptions::new())?;
+        // SAFETY: the rank and the buffer outlive the calls.
+        unsafe {
+            symfuseAllReduce(data, data, count, INT16, SUM, &raw mut rank, null_mut());
+            buffer.read().unwrap_err();
+            assert_eq!(
+                [symfuseCommAbort(&raw mut rank), symfuseCommGetAsyncError(&raw mut rank)],
+                [SUCCESS, INVALID_USAGE]
+            );
+        }
+        assert!(last_error().contains("all_reduce(1 i16") && last_error().contains("all_reduce(2 i16"));
+        Ok(())
+    });
+    ran.unwrap();
+
+    let world = World::cpu(1, &Options::new()).unwrap();
+    let mut rank = Rank::new(world.into_ranks().remove(0), &CollectiveOptions::new()).unwrap();
+    // SAFETY: the rank outlives the calls.
+    let statuses = unsafe { [symfuseCommAbort(&raw mut rank), symfuseCommGetAsyncError(&raw mut rank)] };
+    assert!(statuses == [SUCCESS, INVALID_USAGE] && last_error().contains("was aborted"));
+}
+
+#[test]
+fn a_bad_set_up_is_refused() {
+    let (mut comm, mut pretended, config) = (null_mut(), 0u64, Config { size: 12, ..Config::default() });
+    let nccl = (&raw mut pretended).cast();
+    // SAFETY: each call is refused before it uses NCCL.
+    unsafe {
+        assert_refused(symfuseCommCreate(null_mut(), nccl, null()), "`comm` is null");
+        assert_refused(symfuseCommCreate(&raw mut comm, null_mut(), null()), "`nccl` is null");
+        assert_refused(symfuseCommCreate(&raw mut comm, nccl, &raw const config), "SYMFUSE_CONFIG_INITIALIZER");
+        assert_refused(symfuseCommCreateAll(&raw mut comm, &raw const nccl, 0, null()), "`ranks` is 0");
+        assert_eq!((symfuseCommDestroy(null_mut()), comm), (SUCCESS, null_mut()));
+    }
+}
+
+#[test]
+fn a_panic_becomes_a_status_of_its_own_thread() {
+    assert_eq!(report("symfuseTest", || panic!("on {}", "purpose")), INTERNAL_ERROR);
+    assert!(last_error().starts_with("symfuseTest: ") && last_error().ends_with("on purpose"));
+    assert_eq!(thread::spawn(last_error).join().unwrap(), "");
+}
+
+#[test]
+fn each_status_has_its_own_words() {
+    // SAFETY: the texts are static.
+    let mut texts = [0, 1, 2, 3, 4, 5, 6, 8, -1].map(|code| unsafe { CStr::from_ptr(symfuseGetErrorString(code)) });
+    texts.sort();
+    assert!(texts.windows(2).all(|pair| pair[0] != pair[1]), "{texts:?}");
+}
+
+#[test]
+fn the_version_code_is_the_packages() {
+    let code = symfuseGetVersion();
+    assert_eq!(format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100), env!("CARGO_PKG_VERSION"));
+}

@@ -1,0 +1,16 @@
+//! All of symfuse's work on PTX text. Programs use it through `symfuse` and `symfuse-builder`.
+//!
+//! At build time the builder [finishes](finish()) what LLVM wrote, and [packs](pack) it. The program
+//! embeds that as a [`Ptx`], and at run time [extracts](Ptx::extract) one kernel for its GPU.
+
+mod arch;
+mod embedded;
+mod finish;
+mod functions;
+mod module;
+
+pub use arch::Arch;
+pub use embedded::{Ptx, Target, pack};
+pub use finish::{finish, for_cuda_12};
+pub use functions::without_fp8_multimem;
+pub use module::Module;

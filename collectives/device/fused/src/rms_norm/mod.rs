@@ -1,0 +1,121 @@
+//! All-reduce, residual add and RMSNorm.
+//!
+//! Every rank normalises every token itself, with its own residual and weight. So the links carry no
+//! more than an all-reduce's bytes, and the result is that of the separate steps.
+//!
+//! A row is cut into segments, each of which one warp takes. The entries differ in how
+//! the sums get there, and in how a row's warps share their totals.
+
+mod pushed;
+mod rows;
+mod run;
+
+use bytemuck::{Pod, Zeroable};
+use symfuse_kernels::{Block, SymPtr, bf16, f16, poison};
+
+pub use self::rows::{ROW_SHARED_BYTES, SEGMENTS_PER_WARP};
+pub use self::run::SEGMENT;
+
+/// The output has the input's type.
+pub const UNQUANTISED: u32 = 0;
+/// The output is e4m3, multiplied by [`Norm::inverse_scale`].
+pub const STATIC_SCALE: u32 = 1;
+/// The output is e4m3, in units that are chosen for each token and stored to [`Norm::scales`].
+pub const SCALE_PER_TOKEN: u32 = 2;
+
+/// How the ranks' sums reach the warps that normalise them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Route {
+    /// Through the mailboxes, with a row's segments spread over blocks, which meet at the board.
+    Spread,
+    /// Through the mailboxes, with whole rows for each block.
+    Push,
+    /// Each rank sums a share into [`Norm::sums`], from where all ranks load it.
+    Pull,
+    /// Each of two ranks loads the other's whole input.
+    Pair,
+    /// The input is the sum already.
+    Local,
+}
+
+/// The parameters of a launch. Its `u64`s are addresses on this rank.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Norm {
+    /// This rank's rows. Only a pull and a pair need it to be in a real window.
+    pub input: SymPtr<u8>,
+    /// Where a pull keeps the sums of `share` runs for each block.
+    pub sums: SymPtr<u8>,
+    /// The rows that the sum is added to, in place.
+    pub residual: u64,
+    /// One row of factors.
+    pub weight: u64,
+    /// The normalised rows.
+    pub output: u64,
+    /// An `f32` for each token, with [`SCALE_PER_TOKEN`].
+    pub scales: u64,
+    /// The rows. A launch has fewer than 2^31 elements.
+    pub tokens: u32,
+    /// The elements in a row.
+    pub hidden: u32,
+    /// What is added to the mean square.
+    pub epsilon: f32,
+    /// One over `hidden`.
+    pub inverse_hidden: f32,
+    /// The factor of [`STATIC_SCALE`].
+    pub inverse_scale: f32,
+    /// [`UNQUANTISED`], [`STATIC_SCALE`] or [`SCALE_PER_TOKEN`].
+    pub format: u32,
+    /// The tokens that a block takes, or the segments if they are spread.
+    pub per_block: u32,
+    /// A row goes to this many warps, a power of two. If the segments
+    /// are spread, these are the warps that use the mailbox.
+    pub row_warps: u32,
+    /// The segments that each of them takes, a run: 2, 4 or 8.
+    pub per_warp: u32,
+    /// In a pull, how many of a block's runs each rank sums.
+    pub share: u32,
+    /// In a push, 1 or 2.
+    pub shots: u32,
+    /// Zero.
+    pub reserved: u32,
+}
+
+/// # Safety
+///
+/// `norm` is the launch's.
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
+unsafe fn poison_residual_and_scales(norm: Norm) {
+    let scales = if norm.format == SCALE_PER_TOKEN { norm.tokens } else { 0 };
+    // SAFETY: the launch has these tokens, and no peer reads either buffer.
+    unsafe {
+        poison(Block::this(), norm.residual as *mut u16, (norm.tokens * norm.hidden).into());
+        poison(Block::this(), norm.scales as *mut f32, scales.into());
+    }
+}
+
+entries! {
+    /// The kernel for `f16` or `bf16`. An aligned one needs every row of every buffer to start at a multiple of
+    /// 16 bytes, or of 8 for fp8.
+    kernel(route: Route, is_aligned: bool, element: symfuse_kernels::ElementType) -> Norm, poison_residual_and_scales;
+    (Route::Spread, false, F16) => symfuse_spread_rms_norm_f16 = pushed::spread::<f16, false>;
+    (Route::Spread, false, Bf16) => symfuse_spread_rms_norm_bf16 = pushed::spread::<bf16, false>;
+    (Route::Spread, true, F16) => symfuse_spread_aligned_rms_norm_f16 = pushed::spread::<f16, true>;
+    (Route::Spread, true, Bf16) => symfuse_spread_aligned_rms_norm_bf16 = pushed::spread::<bf16, true>;
+    (Route::Push, false, F16) => symfuse_push_rms_norm_f16 = pushed::whole::<f16, false>;
+    (Route::Push, false, Bf16) => symfuse_push_rms_norm_bf16 = pushed::whole::<bf16, false>;
+    (Route::Push, true, F16) => symfuse_push_aligned_rms_norm_f16 = pushed::whole::<f16, true>;
+    (Route::Push, true, Bf16) => symfuse_push_aligned_rms_norm_bf16 = pushed::whole::<bf16, true>;
+    (Route::Pull, false, F16) => symfuse_pull_rms_norm_f16 = rows::pulled::<f16, false>;
+    (Route::Pull, false, Bf16) => symfuse_pull_rms_norm_bf16 = rows::pulled::<bf16, false>;
+    (Route::Pull, true, F16) => symfuse_pull_aligned_rms_norm_f16 = rows::pulled::<f16, true>;
+    (Route::Pull, true, Bf16) => symfuse_pull_aligned_rms_norm_bf16 = rows::pulled::<bf16, true>;
+    (Route::Pair, false, F16) => symfuse_pair_rms_norm_f16 = rows::paired::<f16, false>;
+    (Route::Pair, false, Bf16) => symfuse_pair_rms_norm_bf16 = rows::paired::<bf16, false>;
+    (Route::Pair, true, F16) => symfuse_pair_aligned_rms_norm_f16 = rows::paired::<f16, true>;
+    (Route::Pair, true, Bf16) => symfuse_pair_aligned_rms_norm_bf16 = rows::paired::<bf16, true>;
+    (Route::Local, false, F16) => symfuse_local_rms_norm_f16 = rows::local::<f16, false>;
+    (Route::Local, false, Bf16) => symfuse_local_rms_norm_bf16 = rows::local::<bf16, false>;
+    (Route::Local, true, F16) => symfuse_local_aligned_rms_norm_f16 = rows::local::<f16, true>;
+    (Route::Local, true, Bf16) => symfuse_local_aligned_rms_norm_bf16 = rows::local::<bf16, true>;
+}

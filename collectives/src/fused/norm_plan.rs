@@ -1,0 +1,132 @@
+//! Which kernel and grid an RMSNorm gets. The choice depends only on what all ranks share.
+
+use symfuse_fused::THREADS;
+use symfuse_fused::rms_norm::{ROW_SHARED_BYTES, Route, SEGMENT, SEGMENTS_PER_WARP};
+use symfuse_host::{Grid, Result, require};
+
+use crate::lsa::{BOARD_SLOTS, Lsa};
+use crate::{Algorithm, Collective, Plan};
+
+const WARPS: u32 = THREADS / 32;
+/// The longest row that a block's registers hold.
+pub const MAX_HIDDEN: usize = (WARPS * SEGMENTS_PER_WARP * SEGMENT) as usize;
+const ELEMENT_BYTES: u32 = 2;
+const SEGMENT_BYTES: u32 = SEGMENT * ELEMENT_BYTES;
+/// The segments that a warp takes, unless the row needs more.
+const SHORT_RUN: u32 = 2;
+const LONG_RUN: u32 = 4;
+/// The most segments that a block sums into its shared memory.
+const PUSHED_SEGMENTS: u32 = 64;
+
+/// One launch. The fields are those of the kernel's parameters.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub grid: Grid,
+    pub per_block: u32,
+    pub row_warps: u32,
+    pub per_warp: u32,
+    pub share: u32,
+}
+
+pub struct NormPlan<'a> {
+    lsa: &'a Lsa,
+    pub route: Route,
+    /// 1 or 2 if it pushes.
+    pub shots: u32,
+    hidden: u32,
+    /// The most blocks and tokens in one launch.
+    blocks: u32,
+    pub piece: usize,
+}
+
+impl<'a> NormPlan<'a> {
+    pub fn local(lsa: &'a Lsa, hidden: u32) -> Self {
+        // With no barrier, each token can have a block, and the GPU deals them out in order.
+        Self { lsa, route: Route::Local, shots: 0, hidden, blocks: u32::MAX, piece: most_tokens(hidden) as usize }
+    }
+
+    /// It follows the all-reduce of the same bytes, unless that is pushed and one launch cannot hold it.
+    /// A plain input has `staging` bytes at a time.
+    pub fn fused(lsa: &'a Lsa, tokens: usize, hidden: u32, staging: Option<u64>) -> Result<Self> {
+        let (limits, segments, row_bytes) = (lsa.limits, hidden.div_ceil(SEGMENT), u64::from(hidden * ELEMENT_BYTES));
+        let Plan { algorithm, .. } = lsa.plan(Collective::AllReduce, tokens as u64 * row_bytes);
+        if algorithm != Algorithm::Pull {
+            let (blocks, shots) = (limits.push_blocks, if algorithm == Algorithm::OneShot { 1 } else { 2 });
+            let spread = (BOARD_SLOTS.min(blocks * WARPS) / segments) as usize;
+            let whole = (PUSHED_SEGMENTS / segments * blocks) as usize;
+            let (route, piece) = if whole == 0 || tokens <= spread && 2 * tokens <= blocks as usize {
+                (Route::Spread, spread)
+            } else {
+                (Route::Push, whole)
+            };
+            if tokens <= piece && piece > 0 || lsa.options.algorithm != Algorithm::Lsa {
+                require!(
+                    piece > 0,
+                    "a row of {hidden} elements needs more blocks to be pushed; raise `blocks`, or pull"
+                );
+                return Ok(Self { lsa, route, shots, hidden, blocks, piece });
+            }
+        }
+        let (route, (blocks, piece)) = if limits.ranks == 2 {
+            (Route::Pair, (limits.blocks, u64::MAX))
+        } else {
+            (Route::Pull, room_for_sums(lsa, segments))
+        };
+        let piece = piece.min(most_tokens(hidden).into());
+        let piece = staging.map_or(piece, |bytes| piece.min(bytes / row_bytes));
+        require!(piece > 0, "the staging memory has no room for rows of {hidden} elements; raise `staging_bytes`");
+        let launches = tokens.div_ceil(piece as usize).max(1);
+        Ok(Self { lsa, route, shots: 0, hidden, blocks, piece: tokens.div_ceil(launches).max(1) })
+    }
+
+    /// For a launch of at least one token.
+    pub fn layout(&self, tokens: u32) -> Layout {
+        let (limits, segments) = (self.lsa.limits, self.hidden.div_ceil(SEGMENT));
+        if self.route == Route::Spread {
+            return self.spread(tokens * segments);
+        }
+        let per_block = tokens.div_ceil(self.blocks);
+        // Short runs finish a row sooner, and longer ones keep more loads in flight.
+        let wanted = if tokens * segments <= 2 * WARPS * limits.multiprocessors { SHORT_RUN } else { LONG_RUN };
+        let per_warp = segments.div_ceil(WARPS).next_power_of_two().max(wanted);
+        // A block has hardware barriers for only 15 spans.
+        let row_warps = segments.div_ceil(per_warp).next_power_of_two().max(2);
+        let pushed = if self.route == Route::Push { per_block * segments } else { 0 };
+        let warps = (per_block.min(WARPS) * row_warps).max(self.pushers(pushed)).next_multiple_of(row_warps).min(WARPS);
+        let grid =
+            Grid::new(tokens.div_ceil(per_block), 32 * warps).shared_bytes(ROW_SHARED_BYTES + pushed * SEGMENT_BYTES);
+        Layout {
+            grid: if self.route == Route::Local { grid.barriers(0) } else { grid },
+            per_block,
+            row_warps,
+            per_warp,
+            share: (per_block * row_warps).div_ceil(limits.ranks),
+        }
+    }
+
+    fn spread(&self, segments: u32) -> Layout {
+        let per_block = segments.div_ceil(self.pushers(segments).max(segments).div_ceil(4).min(self.blocks));
+        let row_warps = self.pushers(per_block).min(WARPS);
+        let grid = Grid::new(segments.div_ceil(per_block), 32 * (row_warps + per_block).min(WARPS));
+        Layout { grid: grid.shared_bytes(per_block * SEGMENT_BYTES), per_block, row_warps, per_warp: 0, share: 0 }
+    }
+
+    /// The warps that push `segments` in one round. Each takes half of one, for each rank if there are two shots.
+    fn pushers(&self, segments: u32) -> u32 {
+        (2 * segments).div_ceil(if self.shots == 1 { 1 } else { self.lsa.limits.ranks })
+    }
+}
+
+/// A launch has fewer than 2^31 elements.
+fn most_tokens(hidden: u32) -> u32 {
+    u32::MAX / 2 / hidden.max(SEGMENT)
+}
+
+/// The most blocks and tokens of a pull whose sums fit the scratch memory. There is always room for one row.
+fn room_for_sums(lsa: &Lsa, segments: u32) -> (u32, u64) {
+    // A row is rounded up to whole runs for its warps, and a block's share to whole runs.
+    let (row, rounding) = (u64::from(segments.next_power_of_two().max(2 * LONG_RUN)), u64::from(SEGMENTS_PER_WARP));
+    let (room, ranks) = (lsa.sums_bytes() / u64::from(SEGMENT_BYTES), u64::from(lsa.limits.ranks));
+    let blocks = u64::from(lsa.limits.blocks).min(room / (row.div_ceil(ranks) + rounding));
+    (blocks as u32, (room / blocks - rounding) * ranks / row * blocks)
+}

@@ -1,0 +1,145 @@
+//! The state behind symfuse's own kernels.
+
+use std::sync::Arc;
+
+use symfuse_collective_kernels::SUPPORT_KERNELS;
+use symfuse_host::{
+    Backend, Communicator, Error, Executor, ExecutorOptions, Function, Requirements, Result, SetUp, SymBuffer, require,
+};
+use symfuse_kernels::{Parts, SymPtr};
+
+use crate::tuning::{self, FULL_BLOCK, Limits, WARP};
+use crate::{Algorithm, Collective, CollectiveOptions, PTX, Plan};
+
+/// Between GPUs the links limit the rate, and this many blocks fill them.
+const BLOCKS_FOR_LINKS: u32 = 32;
+/// Where all ranks are on one GPU, this many in all reach its memory's rate.
+const BLOCKS_FOR_ONE_GPU: u32 = 128;
+/// With the staging memory and NCCL's rounding up, this keeps a rank's scratch memory under 64 MiB.
+const MAILBOX_BUDGET: u64 = 18 << 20;
+/// An RMSNorm's spread rows have a slot of the board for each segment.
+pub const BOARD_SLOTS: u32 = 1024;
+/// The scratch memory starts with this many bytes that stay zero. The sums of an RMSNorm follow.
+pub const ZEROS: u64 = 512 << 10;
+/// Enough for a few of the longest rows.
+const FEWEST_SUMS: usize = 256 << 10;
+
+pub struct Lsa {
+    pub options: CollectiveOptions,
+    pub limits: Limits,
+    pub nodes: u32,
+    pub copy: Arc<Function<(Parts, u64)>>,
+    scratch: SymBuffer<u8>,
+}
+
+impl Lsa {
+    pub fn new(
+        comm: &Communicator,
+        set_up: SetUp<'_>,
+        options: &CollectiveOptions,
+        executor: impl FnOnce(ExecutorOptions) -> Result<Executor>,
+    ) -> Result<(Executor, Self)> {
+        let (properties, algorithm) = (comm.properties(), options.algorithm);
+        let (ranks, nodes) = (properties.size, properties.size / properties.lsa_size);
+        if !properties.device_api {
+            return Err(Error::NoDeviceApi);
+        }
+        if nodes > 1 && !matches!(algorithm, Algorithm::Lsa | Algorithm::Pull) {
+            return Err(Error::Unsupported(format!("{algorithm:?} works within one node only; use the LSA algorithm")));
+        }
+        let algorithm = if nodes > 1 { Algorithm::Pull } else { algorithm };
+
+        let on_one_gpu = matches!(properties.backend, Backend::Gpu { ranks_on_device, .. } if ranks_on_device == ranks);
+        let useful = if on_one_gpu { BLOCKS_FOR_ONE_GPU / ranks } else { BLOCKS_FOR_LINKS };
+        // Every kernel has room for one block on each multiprocessor.
+        let (multiprocessors, push_blocks) = (properties.multiprocessors, properties.small_grid);
+        let blocks = options.blocks.unwrap_or(useful.min(multiprocessors));
+        let own = Limits { ranks: properties.lsa_size, on_one_gpu, blocks, push_blocks, multiprocessors };
+        let limits @ Limits { blocks, .. } = shared_limits(set_up, own)?;
+
+        let pushes = matches!(algorithm, Algorithm::Lsa | Algorithm::OneShot | Algorithm::TwoShot);
+        let mailboxes = if pushes { mailbox_threads(blocks, options.threads.unwrap_or(FULL_BLOCK), ranks)? } else { 0 };
+        let requirements = Requirements::new(blocks)
+            .multimem(algorithm == Algorithm::Multimem)
+            .mailbox_threads(mailboxes)
+            .board_slots(if pushes { BOARD_SLOTS } else { 0 });
+        let executor = executor(ExecutorOptions::new(requirements).checks_in_kernels(true).through_nccl(nodes > 1))?;
+        let scratch = comm.alloc(ZEROS as usize + (options.staging_bytes / 4).max(FEWEST_SUMS))?;
+        let copy = executor.load(SUPPORT_KERNELS.copy, PTX, options.threads)?;
+        Ok((executor, Self { options: options.algorithm(algorithm), limits, nodes, copy, scratch }))
+    }
+
+    pub fn plan(&self, collective: Collective, bytes: u64) -> Plan {
+        tuning::plan(&self.options, self.limits, collective, bytes)
+    }
+
+    /// The plan if it had to be a pull, which suits a copy of that shape too.
+    pub fn plan_pull(&self, collective: Collective, bytes: u64) -> Plan {
+        tuning::plan(&self.options.algorithm(Algorithm::Pull), self.limits, collective, bytes)
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch.len()
+    }
+
+    pub fn zeros(&self) -> u64 {
+        self.scratch.address()
+    }
+
+    /// Peers may still read these after the kernel that wrote them has ended, so they are no staging memory.
+    pub fn sums(&self) -> SymPtr<u8> {
+        self.scratch.sym_ptr().add(ZEROS)
+    }
+
+    pub fn sums_bytes(&self) -> u64 {
+        self.scratch.len() as u64 - ZEROS
+    }
+}
+
+/// GPUs may differ, and all ranks need the same grid.
+fn shared_limits(set_up: SetUp<'_>, own: Limits) -> Result<Limits> {
+    let least = |own: u32| Ok::<_, Error>(set_up.gather(Ok(own.into()))?.into_iter().min().unwrap_or(1).max(1) as u32);
+    let (blocks, push_blocks) = (least(own.blocks)?, least(own.push_blocks.min(own.blocks))?);
+    Ok(Limits { blocks, push_blocks, multiprocessors: least(own.multiprocessors)?, ..own })
+}
+
+/// As many of a block's threads as the budget has room for.
+fn mailbox_threads(blocks: u32, threads: u32, ranks: u32) -> Result<u32> {
+    let fits = |&lanes: &u32| Requirements::new(blocks).mailbox_threads(lanes).mailbox_bytes(ranks) <= MAILBOX_BUDGET;
+    let lanes = (1..=threads.div_ceil(WARP)).map(|warps| warps * WARP).rfind(fits).unwrap_or(0);
+    require!(
+        lanes > 0,
+        "the mailboxes of {blocks} blocks and {ranks} ranks need too much memory; use fewer blocks, or pull"
+    );
+    Ok(lanes)
+}
+
+#[cfg(test)]
+mod tests {
+    use symfuse_host::{Options, World};
+
+    use super::*;
+
+    #[test]
+    fn ranks_with_different_gpus_pick_the_same_grid() {
+        let plans = World::cpu(3, &Options::new()).unwrap().each(|comm| {
+            let multiprocessors = [132, 20, 78][comm.rank() as usize];
+            let (blocks, push_blocks) = (multiprocessors.min(BLOCKS_FOR_LINKS), multiprocessors / 2);
+            let own = Limits { ranks: 3, on_one_gpu: false, blocks, push_blocks, multiprocessors };
+            let (limits, options) = (shared_limits(comm.begin_set_up("limits")?, own)?, CollectiveOptions::new());
+            let blocks = |bytes| tuning::plan(&options, limits, Collective::AllReduce, bytes).blocks;
+            Ok([blocks(64 << 10), blocks(1 << 30), limits.multiprocessors])
+        });
+        assert_eq!(plans.unwrap(), [[10, 20, 20]; 3]);
+    }
+
+    #[test]
+    fn mailboxes_shrink_to_stay_within_their_budget() {
+        assert_eq!(mailbox_threads(32, 512, 8).unwrap(), 512);
+        for (blocks, ranks) in [(32, 72), (32, 128), (2112, 2), (64, 128)] {
+            let lanes = mailbox_threads(blocks, 1024, ranks).unwrap();
+            assert!(lanes < 1024 && blocks * 64 * lanes * ranks < 19 << 20, "{blocks} blocks, {ranks} ranks");
+        }
+        assert!(mailbox_threads(4096, 32, 128).unwrap_err().to_string().contains("4096 blocks and 128 ranks"));
+    }
+}

@@ -1,0 +1,97 @@
+//! What a caller can choose about the collectives.
+
+/// Which kernels do the work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// [`OneShot`](Self::OneShot), [`TwoShot`](Self::TwoShot) or [`Pull`](Self::Pull), by each
+    /// call's size. All three fold the ranks in order, so they give the same bits. Across nodes it
+    /// is a hierarchy of `Pull` within each node and NCCL between them.
+    #[default]
+    Lsa,
+    /// Each rank pushes its data to the others' mailboxes, with no barrier, as in NCCL's LL protocol. It suits the
+    /// smallest messages.
+    OneShot,
+    /// In an all-reduce, a reduce or a broadcast, each rank is pushed a share, reduces it and pushes the result back. The
+    /// other collectives need one shot only.
+    TwoShot,
+    /// Between two barriers, the ranks load from and store to each other's buffers. It moves the fewest bytes.
+    Pull,
+    /// The NVLink switch adds and copies. It does only all-reduces that sum, in no stated order.
+    Multimem,
+    /// NCCL's own collectives, with its rounding and grids. They need no device
+    /// API. They may wait on the host, so each rank needs a thread of its own, or a
+    /// [`group`](crate::group). The CPU back end emulates them.
+    Nccl,
+}
+
+impl Algorithm {
+    /// In their order.
+    pub(crate) const NAMES: [&str; 6] = ["Lsa", "OneShot", "TwoShot", "Pull", "Multimem", "Nccl"];
+}
+
+/// The settings of [`Collectives`](crate::Collectives).
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct CollectiveOptions {
+    pub(crate) algorithm: Algorithm,
+    pub(crate) or_nccl: bool,
+    pub(crate) unchecked_nccl: bool,
+    pub(crate) blocks: Option<u32>,
+    pub(crate) threads: Option<u32>,
+    pub(crate) staging_bytes: usize,
+}
+
+impl CollectiveOptions {
+    /// The LSA algorithm and the grid that suit each call's size.
+    pub fn new() -> Self {
+        Self {
+            algorithm: Algorithm::Lsa,
+            or_nccl: false,
+            unchecked_nccl: false,
+            blocks: None,
+            threads: None,
+            staging_bytes: 32 << 20,
+        }
+    }
+
+    /// The kernels.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm, ..self }
+    }
+
+    /// Whether to take [`Algorithm::Nccl`] where there is no device API support, instead of
+    /// failing. [`Collectives::algorithm`](crate::Collectives::algorithm) tells which it was.
+    pub fn or_nccl(self, or_nccl: bool) -> Self {
+        Self { or_nccl, ..self }
+    }
+
+    /// Whether NCCL's calls run bare, as they would without symfuse. That saves two small all-reduces
+    /// for each collective and a few tiny launches for each call. But ranks that disagree are not told, a
+    /// failure poisons nothing, and the deadline and an abort apply only in [`synchronize`](symfuse_host::Communicator::synchronize).
+    pub fn unchecked_nccl(self, unchecked_nccl: bool) -> Self {
+        Self { unchecked_nccl, ..self }
+    }
+
+    /// Launches this many blocks on each rank, whatever the size.
+    pub fn blocks(self, blocks: u32) -> Self {
+        Self { blocks: Some(blocks), ..self }
+    }
+
+    /// The threads per block, from 1 to 1024, whatever the size. Above 512 there are too few registers for full speed.
+    pub fn block_threads(self, threads: u32) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// The memory through which plain buffers are staged: 32 MiB by default, and at least 2 KiB per rank.
+    /// A quarter as much again holds the sums of a fused RMSNorm.
+    pub fn staging_bytes(self, staging_bytes: usize) -> Self {
+        Self { staging_bytes, ..self }
+    }
+}
+
+impl Default for CollectiveOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,9 @@
+//! The collectives that only move and reduce. A [request] is checked and gives a [schedule], which
+//! launches [moves] within a node and leaves the rest to NCCL.
+
+mod hierarchy;
+mod moves;
+mod relay;
+pub mod request;
+pub mod schedule;
+pub mod signature;

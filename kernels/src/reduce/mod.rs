@@ -1,0 +1,6 @@
+//! Reducing and copying: the one loop, and the ways into it.
+
+pub mod core_loop;
+pub mod fragment;
+pub mod hooks;
+pub mod primitives;

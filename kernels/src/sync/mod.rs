@@ -1,0 +1,13 @@
+//! How threads wait for each other, and what happens when one does not come.
+
+pub mod barrier;
+pub mod board;
+pub mod call_check;
+mod deadline;
+mod diagnosis;
+pub mod failure;
+mod handshake;
+pub mod mailbox;
+#[cfg(test)]
+mod models;
+pub mod overlap;

@@ -1,0 +1,6 @@
+//! What the tests share.
+
+pub mod arena;
+pub mod cases;
+pub mod checker;
+pub mod harness;

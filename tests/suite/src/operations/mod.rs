@@ -1,0 +1,25 @@
+//! The ready-made collectives.
+
+pub mod algorithms;
+pub mod all_reduce;
+pub mod averages;
+pub mod collectives;
+pub mod nodes;
+pub mod ordering;
+pub mod replays;
+pub mod rms_norm;
+pub mod scaled_sum;
+
+use crate::common::harness::Suite;
+
+pub fn register(suite: &mut Suite) {
+    algorithms::register(suite);
+    all_reduce::register(suite);
+    averages::register(suite);
+    collectives::register(suite);
+    nodes::register(suite);
+    ordering::register(suite);
+    replays::register(suite);
+    rms_norm::register(suite);
+    scaled_sum::register(suite);
+}
