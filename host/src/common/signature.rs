@@ -44,8 +44,12 @@ fn from_fields<S: Signature>(fields: Fields) -> S {
 }
 
 /// The hashes are a standard one, as ranks may be different builds.
+fn hash_of(name: &str) -> u32 {
+    crc32fast::hash(name.as_bytes())
+}
+
 fn id_of(name: &str) -> u16 {
-    crc32fast::hash(name.as_bytes()) as u16
+    hash_of(name) as u16
 }
 
 fn extend(hash: u32, words: &[u64]) -> u32 {
@@ -104,9 +108,8 @@ pub(crate) struct Signed {
 
 impl Signed {
     pub fn new<S: Signature>(signature: &S) -> Self {
-        let (operation, fields) = (id_of(S::NAME), to_fields(signature));
-        Self { operation, fields, details: Default::default(), hash: crc32fast::hash(S::NAME.as_bytes()), lengths: 0 }
-            .with(&fields)
+        let (hash, fields) = (hash_of(S::NAME), to_fields(signature));
+        Self { operation: hash as u16, fields, details: Default::default(), hash, lengths: 0 }.with(&fields)
     }
 
     /// The same for all calls of one operation with the same fields.
@@ -131,13 +134,10 @@ impl Signed {
 
     pub fn with_launch(self, kernel: &str, grid: Grid) -> Self {
         let [threads, blocks] = [grid.threads, grid.blocks].map(|sides| sides.map(u64::from));
-        let shown = [Detail::LAUNCH, threads.iter().product(), blocks.iter().product(), id_of(kernel).into()];
+        let kernel = hash_of(kernel);
+        let shown = [Detail::LAUNCH, threads.iter().product(), blocks.iter().product(), (kernel as u16).into()];
         let named = Self { details: [Detail::pack(Detail::OF_LAUNCH, shown), self.details[0]], ..self };
-        named.with(&threads).with(&blocks).with(&[
-            crc32fast::hash(kernel.as_bytes()).into(),
-            grid.shared_bytes.into(),
-            self.lengths.into(),
-        ])
+        named.with(&threads).with(&blocks).with(&[kernel, grid.shared_bytes, self.lengths].map(u64::from))
     }
 
     /// One that reads the same and matches no rank's.
