@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use symfuse_collective_kernels::SUPPORT_KERNELS;
 use symfuse_host::{
-    Backend, Communicator, Error, Executor, ExecutorOptions, Function, Requirements, Result, SetUp, SymBuffer, require,
+    Backend, Communicator, Copier, Error, Executor, ExecutorOptions, Function, Requirements, Result, SetUp, SymBuffer,
+    require,
 };
 use symfuse_kernels::{Parts, SymPtr};
 
@@ -76,6 +77,11 @@ impl Lsa {
     /// The plan if it had to be a pull, which suits a copy of that shape too.
     pub fn plan_pull(&self, collective: Collective, bytes: u64) -> Plan {
         tuning::plan(&self.options.algorithm(Algorithm::Pull), self.limits, collective, bytes)
+    }
+
+    /// What copies a call's pieces, on the grid of its `plan`.
+    pub fn copier(&self, plan: Plan) -> Copier<'_> {
+        Copier { function: &self.copy, grid: plan.grid(), scalar: 0, item_bytes: 1 }
     }
 
     pub fn scratch_bytes(&self) -> usize {

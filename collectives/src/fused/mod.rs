@@ -6,7 +6,8 @@ mod scaled_sum;
 
 pub use rms_norm::{NormElement, Normed};
 pub use scaled_sum::ScaledElement;
-use symfuse_host::{Copier, Error, Executor, Pieces, Result};
+use symfuse_host::{Error, Executor, Pieces, Result};
+use symfuse_kernels::ElementType;
 
 use crate::lsa::Lsa;
 use crate::{Algorithm, Calls, Plan};
@@ -39,8 +40,12 @@ impl<'a> Calls<'_, 'a> {
 
 /// Pieces of up to `max_len` bytes, which are copied in on the grid of `plan`.
 fn pieces(lsa: &Lsa, plan: Plan, max_len: Option<u64>) -> Pieces<'_> {
-    let copy = Copier { function: &lsa.copy, grid: plan.grid(), scalar: 0, item_bytes: 1 };
-    Pieces { max_len, copy_in: Some(copy), copy_out: None }
+    Pieces { max_len, copy_in: Some(lsa.copier(plan)), copy_out: None }
+}
+
+/// The type with this number in a signature, which may be a peer's.
+fn element_name(number: u32) -> &'static str {
+    ElementType::ALL.get(number as usize).map_or("?", |element| element.name())
 }
 
 fn no_kernel() -> Error {

@@ -9,7 +9,7 @@ use symfuse_host::{Buffer, Input, Output, Plain, Result, Side, Signature, requir
 use symfuse_kernels::{Element, ElementType, F8E4M3, bf16, f16};
 
 use super::norm_plan::{Layout, MAX_HIDDEN, NormPlan};
-use super::{no_kernel, pieces};
+use super::{element_name, no_kernel, pieces};
 use crate::calls::operations;
 use crate::{Calls, Collective, FUSED_PTX};
 
@@ -38,13 +38,7 @@ pub struct Normed<'a, T> {
 impl<'a, T: NormElement> Normed<'a, T> {
     /// Stores the result in units of `scale`.
     pub fn fp8(values: impl Into<Output<'a, F8E4M3>>, scale: f32) -> Self {
-        Self {
-            values: values.into().named("output"),
-            scales: Buffer::default(),
-            format: STATIC_SCALE,
-            scale,
-            element: PhantomData,
-        }
+        Self::new(values.into(), STATIC_SCALE, scale)
     }
 
     /// Stores each token in units of its own, which go to `scales`: its largest magnitude over 448,
@@ -52,17 +46,15 @@ impl<'a, T: NormElement> Normed<'a, T> {
     pub fn fp8_per_token(values: impl Into<Output<'a, F8E4M3>>, scales: impl Into<Output<'a, f32>>) -> Self {
         Self { scales: scales.into().named("scales"), format: SCALE_PER_TOKEN, ..Self::fp8(values, 1.0) }
     }
+
+    fn new<U: Plain>(values: Output<'a, U>, format: u32, scale: f32) -> Self {
+        Self { values: values.named("output"), scales: Buffer::default(), format, scale, element: PhantomData }
+    }
 }
 
 impl<'a, T: NormElement, B: Into<Output<'a, T>>> From<B> for Normed<'a, T> {
     fn from(values: B) -> Self {
-        Self {
-            values: values.into().named("output"),
-            scales: Buffer::default(),
-            format: UNQUANTISED,
-            scale: 1.0,
-            element: PhantomData,
-        }
+        Self::new(values.into(), UNQUANTISED, 1.0)
     }
 }
 
@@ -134,7 +126,7 @@ impl Signature for NormSignature {
     const NAME: &'static str = "all_reduce_rms_norm";
 
     fn describe(&self, buffers: &str) -> String {
-        let element = ElementType::ALL.get(self.element as usize).map_or("?", |element| element.name());
+        let element = element_name(self.element);
         format!("{}({} {element}, rows of {}{buffers})", Self::NAME, self.count, self.hidden)
     }
 

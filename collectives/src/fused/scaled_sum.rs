@@ -6,7 +6,7 @@ use symfuse_fused::scaled_sum::{self, ScaledSum};
 use symfuse_host::{Buffer, Grid, Input, Output, Piece, Plain, Result, Signature, require};
 use symfuse_kernels::{Element, ElementType, bf16, f16};
 
-use super::{no_kernel, pieces};
+use super::{element_name, no_kernel, pieces};
 use crate::calls::operations;
 use crate::{Calls, Collective, FUSED_PTX};
 
@@ -45,7 +45,7 @@ impl Signature for ScaledSumSignature {
     const NAME: &'static str = "reduce_scatter_scaled";
 
     fn describe(&self, buffers: &str) -> String {
-        let [from, to] = self.types.map(|index| ElementType::ALL.get(index as usize).map_or("?", |of| of.name()));
+        let [from, to] = self.types.map(element_name);
         format!("{}({} {from} as {to}{buffers})", Self::NAME, self.count)
     }
 

@@ -124,7 +124,7 @@ impl Schedule {
         } else {
             (lsa.nodes > 1 && collective != Collective::AllReduce).then(|| executor.piece_bytes(lsa.nodes))
         };
-        let copy = Copier { function: &lsa.copy, grid: plan.grid(), scalar: 0, item_bytes: 1 };
+        let copy = lsa.copier(plan);
         let scale = kernels.scale.as_deref().zip(self.reduction).map(|(function, by)| Copier {
             function,
             scalar: by.scalar.unwrap_or(0),
