@@ -43,7 +43,7 @@ fn from_fields<S: Signature>(fields: Fields) -> S {
     bytemuck::pod_read_unaligned(&bytes_of(&fields)[..size_of::<S>()])
 }
 
-/// The hashes are a standard one, as ranks may be different builds.
+/// The hashes are fixed ones, as ranks may be different builds.
 fn hash_of(name: &str) -> u32 {
     crc32fast::hash(name.as_bytes())
 }
@@ -52,10 +52,10 @@ fn id_of(name: &str) -> u16 {
     hash_of(name) as u16
 }
 
+/// A CRC takes so few bytes one by one, which shows in a call's time. Each step here is one-to-one in either argument.
 fn extend(hash: u32, words: &[u64]) -> u32 {
-    let mut hasher = crc32fast::Hasher::new_with_initial(hash);
-    hasher.update(bytemuck::cast_slice(words));
-    hasher.finalize()
+    let step = |hash: u32, half: &u32| (hash ^ half).wrapping_mul(0x9e37_79b1).rotate_left(15);
+    bytemuck::cast_slice(words).iter().fold(hash, step)
 }
 
 /// A shared buffer or a launch, in 56 bits that are only for the message. Zero is none.
