@@ -109,7 +109,7 @@ $(NCCL)/lib/libnccl.so.2:
 .tools/python/bin/mypy:
 	$(filter-out --no-deps,$(PIP_INSTALL)) .tools/python $(PYTHON_LINTERS)
 
-NVCC = $(CUDA_BIN)/nvcc -fatbin -Xfatbin -compress-all -std=c++17 --extended-lambda -I$(NCCL)/include \
+NVCC = $(CUDA_BIN)/nvcc -fatbin -Xfatbin -compress-all -std=c++17 --extended-lambda -I$(NCCL)/include -Ibindings/c/linkable/include \
 	$(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) -o $@
 ARCHS = $(REFERENCE_ARCHS)
 .tools/nccl_rivals.fatbin .tools/linked.fatbin: ARCHS = $(or $(filter-out 8%,$(REFERENCE_ARCHS)),90)

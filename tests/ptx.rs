@@ -31,6 +31,7 @@ fn one_architecture_gets_a_file_under_a_plain_name() {
         "symfuse_device.cuh",
         "symfuse_kernels.h",
         "symfuse_parameters.h",
+        "symfuse_signal.cuh",
     ];
     assert_eq!(String::from_utf8_lossy(&output.stdout), files.map(|file| format!("new/one/{file}\n")).concat());
     assert!(read(&folder, "new/one/symfuse_device.ptx").contains(".target sm_90\n"));

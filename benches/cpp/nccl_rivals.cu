@@ -5,6 +5,8 @@
 #include <nccl.h>
 #include <nccl_device.h>
 
+#include <cuda/atomic>
+
 // NCCL counts its unroll in elements. Its default is four 16-byte packs.
 template <typename T, int PACKS>
 __device__ void sum_copy(ncclSymPtr<T> send, ncclTeam sources, ncclSymPtr<T> recv, ncclTeam destinations, size_t count) {
@@ -47,3 +49,17 @@ __device__ void all_reduce(const ncclDevComm& comm, ncclSymPtr<T> send, ncclSymP
 
 ALL_REDUCE(f32, float)
 ALL_REDUCE(bf16, __nv_bfloat16)
+
+// Two ranks raise each other's counter in turn. `own[1]` keeps the count between launches.
+extern "C" __global__ void ping_pong(uint32_t* own, uint32_t* peer, uint32_t rank, uint32_t rounds, uint32_t sets) {
+  cuda::atomic_ref<uint32_t, cuda::thread_scope_system> in(*own), out(*peer);
+  uint32_t count = own[1];
+  auto send = [&] { sets ? out.store(count, cuda::memory_order_release) : (void)out.fetch_add(1, cuda::memory_order_release); };
+  for (uint32_t round = 0; round < rounds; round++) {
+    count++;
+    if (rank == 0) send();
+    while (int32_t(in.load(cuda::memory_order_acquire) - count) < 0) {}
+    if (rank == 1) send();
+  }
+  own[1] = count;
+}

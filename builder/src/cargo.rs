@@ -50,6 +50,9 @@ pub(crate) fn compile(builder: &PtxBuilder, arch: Arch, work_dir: &Path) -> Resu
     let mut inputs = inputs(&messages, &target_dir, &manifest)?;
     inputs.retain(|input| !input.starts_with(&sysroot) && !input.starts_with(&work_dir));
     let ptx = fs::read_to_string(&ptx_path).map_err(Error::io(&ptx_path))?;
+    if let Some((function, instruction)) = symfuse_ptx::unordered_atomic(&ptx) {
+        return Err(Error::UnorderedAtomic { function: function.to_owned(), instruction: instruction.to_owned() });
+    }
     Ok(Compiled { ptx, inputs: inputs.into_iter().collect(), warnings })
 }
 

@@ -29,6 +29,18 @@ pub enum Error {
     /// The device compiler failed, and printed this.
     #[error("the device crate does not compile for the GPU:\n\n{0}")]
     Compile(String),
+    /// The crate uses a read-modify-write of `core::sync::atomic`, which would lose its order and its scope.
+    #[error(
+        "`{function}` has a `core::sync::atomic` operation that would become a bare `{instruction}`, with no order and \
+         for one GPU only; use `symfuse_kernels::Atomic`, which has the same operations"
+    )]
+    #[non_exhaustive]
+    UnorderedAtomic {
+        /// The kernel or function that has it.
+        function: String,
+        /// The PTX instruction.
+        instruction: String,
+    },
     /// The list of architectures is empty.
     #[error("no architecture was chosen; pass at least one to `archs`")]
     NoArch,

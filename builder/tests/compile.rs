@@ -171,3 +171,16 @@ fn impossible_groups_and_operators_are_rejected() {
     let body = "lsa_reduce_lsa_copy::<f32>(block, data.over(&comm), data.local(), SumInF32, n)";
     assert_rejected(Arch::Sm90, body, &["not a reduction operator for `f32`"]);
 }
+
+#[test]
+fn a_core_atomic_that_would_lose_its_order_is_rejected() {
+    let flag = "use core::sync::atomic::{AtomicU32, Ordering}; let flag = AtomicU32::from_ptr(data.local().cast());";
+    for operation in ["fetch_add(1, Ordering::Release)", "swap(1, Ordering::AcqRel)", "fetch_max(n, Ordering::Relaxed)"]
+    {
+        assert_rejected(Arch::Sm90, &format!("{flag} flag.{operation};"), &["`work` has", "`symfuse_kernels::Atomic`"]);
+    }
+    let kept =
+        "flag.store(flag.load(Ordering::Acquire) + 1, Ordering::Release); core::sync::atomic::fence(Ordering::SeqCst)";
+    let ptx = DeviceCrate::new(&format!("{flag} {kept}")).compile(Arch::Sm90).unwrap().ptx;
+    assert!(["ld.acquire.sys", "st.release.sys", "fence.sc.sys"].iter().all(|part| ptx.contains(part)), "{ptx}");
+}

@@ -139,6 +139,20 @@ impl DevComm {
     pub fn board(&self) -> u64 {
         self.resources.on_rank(self.mailbox(self.barriers, self.resources.lsa_size), self.resources.lsa_rank)
     }
+
+    /// The address of a rank's grid barrier, which follows its board. Its first word is its counter.
+    #[inline(always)]
+    pub fn grid_barrier(&self, lsa_rank: u32) -> u64 {
+        let board = self.mailbox(self.barriers, self.resources.lsa_size);
+        self.resources.on_rank(board + u64::from(board_bytes(self.board_slots)), lsa_rank)
+    }
+}
+
+/// How far into a grid barrier its flags are, one from each rank.
+pub const GRID_FLAGS: u32 = 128;
+
+pub const fn grid_barrier_bytes(lsa_size: u32) -> u32 {
+    GRID_FLAGS + 4 * lsa_size
 }
 
 pub const BOARD_HEAD_BYTES: u32 = 128;

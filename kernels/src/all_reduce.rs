@@ -15,6 +15,7 @@
 
 use core::ops::Range;
 
+use crate::arch::trace;
 use crate::coop::{Block, Coop};
 use crate::fault::Timeout;
 use crate::memory::comm::DevComm;
@@ -44,6 +45,7 @@ const PART_ALIGNMENT: u64 = 256;
 ///
 /// The [contract of an all-reduce](self#the-contract-of-an-all-reduce).
 #[inline(always)]
+#[track_caller]
 pub unsafe fn push<T: Element>(
     block: impl Coop,
     comm: &DevComm,
@@ -53,6 +55,7 @@ pub unsafe fn push<T: Element>(
     op: impl Op<T>,
     count: impl Count,
 ) -> Result<(), Timeout> {
+    let _line = trace::line();
     let Range { start, end } = own_part::<T>(contract::count(count).ok_or(Timeout)?);
     // SAFETY: the blocks' parts are disjoint, and the same on all ranks.
     unsafe {
@@ -78,6 +81,7 @@ pub fn own_part<T: Element>(count: u64) -> Range<u64> {
 ///
 /// The [contract of an all-reduce](self#the-contract-of-an-all-reduce).
 #[inline(always)]
+#[track_caller]
 pub unsafe fn pull<T: Element>(
     block: impl Coop,
     comm: &DevComm,
@@ -86,6 +90,7 @@ pub unsafe fn pull<T: Element>(
     op: impl Op<T>,
     count: impl Count,
 ) -> Result<(), Timeout> {
+    let _line = trace::line();
     // SAFETY: the same contract.
     unsafe {
         await_earlier_kernels(comm);
@@ -105,6 +110,7 @@ pub unsafe fn pull<T: Element>(
 /// The [contract of an all-reduce](self#the-contract-of-an-all-reduce). `comm` has a multicast group.
 #[cfg(not(symfuse_lacks = "multimem"))]
 #[inline(always)]
+#[track_caller]
 pub unsafe fn multimem<T: MultimemSum>(
     block: impl Coop,
     comm: &DevComm,
@@ -112,6 +118,7 @@ pub unsafe fn multimem<T: MultimemSum>(
     recv: SymPtr<T>,
     count: impl Count,
 ) -> Result<(), Timeout> {
+    let _line = trace::line();
     let group = MultimemHandle::from_raw(comm.0.multicast_base, comm.lsa_team());
     let (send, recv) = (send.multimem(group), recv.multimem(group));
     // SAFETY: the same contract.

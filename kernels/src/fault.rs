@@ -84,6 +84,16 @@ fault_kinds! { |a, b|
     EmptySlot = 20: "nothing was posted to slot {a} of the board in time; check that some thread posts to every slot that is read",
     /// A peer that this rank needs has failed.
     PeerFailed = 21: "rank {a} has failed, and this rank needs it; see that rank's error",
+    /// An index is not in its [`Slice`](crate::Slice).
+    OutOfBounds = 22: "index {a} is out of bounds for a slice of {b} elements",
+    /// A block took more [shared memory](crate::SharedMemory) than it has.
+    SharedMemory = 23: "the kernel takes {a} bytes of shared memory and has {b}; raise `Grid::shared_bytes`",
+    /// A [`Signal`](crate::Signal) did not reach its value in time.
+    SignalTimeout = 24: "signal {a} still lacked {b} at the deadline; check that its senders run and add as much as is taken, or raise the timeout",
+    /// Not all blocks of a rank reached a [`GridBarrier`](crate::GridBarrier) in time.
+    GridTimeout = 25: "rank {a} did not bring all its blocks to the grid barrier in time; check that every block of every rank makes the same calls, or raise the timeout",
+    /// A [`GridBarrier`](crate::GridBarrier) was used where there is none.
+    NoGridBarrier = 26: "the device communicator has no grid barrier; create it with `grid_barrier(true)`",
 }
 
 /// The first thing that went wrong in a rank's kernels. Its text names the cause and the mend.
@@ -100,9 +110,11 @@ impl Fault {
         self.kind
     }
 
-    /// The rank that did not come, after a [`Timeout`](FaultKind::Timeout) or a [`PeerFailed`](FaultKind::PeerFailed).
+    /// The rank that did not come, after a [`Timeout`](FaultKind::Timeout), a [`GridTimeout`](FaultKind::GridTimeout)
+    /// or a [`PeerFailed`](FaultKind::PeerFailed).
     pub fn missing_rank(&self) -> Option<u32> {
-        matches!(self.kind, FaultKind::Timeout | FaultKind::PeerFailed).then_some(self.details[0] as u32)
+        matches!(self.kind, FaultKind::Timeout | FaultKind::GridTimeout | FaultKind::PeerFailed)
+            .then_some(self.details[0] as u32)
     }
 }
 
@@ -122,15 +134,18 @@ impl fmt::Display for Timeout {
 
 impl core::error::Error for Timeout {}
 
-/// Has this thread's misaligned or unmapped access end the launch with a fault.
+/// Has this thread's misaligned or unmapped access end the launch with a fault. Reports that know no
+/// better line name the caller's.
 #[cfg(not(target_arch = "nvptx64"))]
-pub fn report_violations() {
+#[track_caller]
+pub fn report_violations() -> crate::arch::trace::Line {
     use symfuse_simulator::thread::{Violation, on_violation};
 
     on_violation(|violation| match violation {
         Violation::Misaligned { address, bytes } => raise(FaultKind::Misaligned, [address, bytes]),
         Violation::Unmapped { address, bytes } => raise(FaultKind::BadAddress, [address, bytes]),
     });
+    crate::arch::trace::line()
 }
 
 #[cfg(all(target_arch = "nvptx64", symfuse_builder))]

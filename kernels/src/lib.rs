@@ -41,7 +41,7 @@
 #[cfg(not(target_arch = "nvptx64"))]
 extern crate std;
 
-// The layers, lowest first: abi, arch, types, fault, checks, coop, memory, reduce, sync, kernel, support, all_reduce.
+// The layers, lowest first: abi, arch, types, math, print, fault, checks, coop, memory, reduce, sync, kernel, support, all_reduce.
 #[doc(hidden)]
 pub mod abi;
 pub mod all_reduce;
@@ -50,7 +50,9 @@ mod checks;
 mod coop;
 mod fault;
 mod kernel;
+pub mod math;
 mod memory;
+mod print;
 mod reduce;
 mod support;
 mod sync;
@@ -60,17 +62,22 @@ pub use bytemuck;
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 
-pub use self::coop::{Block, Coop, Thread, Tile, Unrolled, Warp, WarpSpan};
+pub use self::arch::order::{Order, Scope};
+pub use self::coop::{Ballot, Block, Coop, Thread, Tile, Unrolled, Warp, WarpSpan};
 pub use self::fault::{Fault, FaultKind, Timeout};
+pub use self::memory::atomic::{Atomic, fence};
 pub use self::memory::comm::DevComm;
 pub use self::memory::multimem::{MulticastPtr, Multimem, MultimemCopy, MultimemHandle, MultimemSum};
 pub use self::memory::operand::{Destination, FromFn, Source, Strided, from_fn, strided, strided_bytes};
 pub use self::memory::pointer::GlobalPtr;
+pub use self::memory::shared::SharedMemory;
+pub use self::memory::slice::{Slice, SliceMut};
 pub use self::memory::team::Team;
 pub use self::memory::window::{Peers, SymPtr, Window};
 pub use self::reduce::core_loop::Turn;
 #[cfg(not(symfuse_lacks = "bulk_copy"))]
 pub use self::reduce::core_loop::bulk::lsa_bulk_copy;
+pub use self::reduce::fill::fill;
 pub use self::reduce::fragment::{FRAGMENT_LEN, Fragment};
 pub use self::reduce::hooks::{Hooks, hooks, lsa_reduce_map_copy};
 pub use self::reduce::primitives::*;
@@ -78,8 +85,10 @@ pub use self::support::parts::{FENCED, Parts, TO_ALL};
 pub use self::sync::barrier::LsaBarrier;
 pub use self::sync::board::Board;
 pub use self::sync::failure::poison;
+pub use self::sync::grid::GridBarrier;
 pub use self::sync::mailbox::{Flow, Mailbox, Shots};
 pub use self::sync::overlap::{await_earlier_kernels, let_next_kernel_start};
+pub use self::sync::signal::{Signal, Signals};
 pub use self::types::average::SumOver;
 pub use self::types::count::Count;
 pub use self::types::element::{Element, ElementType};
@@ -98,4 +107,5 @@ pub mod __macros {
     pub use crate::kernel::KernelResult;
     #[cfg(target_arch = "nvptx64")]
     pub use crate::kernel::mark_max_threads;
+    pub use crate::print::print;
 }

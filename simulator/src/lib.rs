@@ -1,31 +1,40 @@
-//! Runs a GPU kernel on the CPU. Each GPU thread is a coroutine, each access is checked against a map
-//! of the memory, and what would cross the links between GPUs is counted.
+//! Runs GPU kernels on the CPU, and checks them against PTX's memory model.
 //!
-//! A [`Simulator`] runs one rank's [`Launch`] on the calling thread. The kernel reaches it through [`thread`].
+//! A [`Simulator`] has one thread, on which every GPU thread of every rank is a coroutine. A kernel reaches it through
+//! [`thread`]. Each access is checked against a map of the memory and against the accesses before it, so one run finds
+//! a race whether or not it strikes. What would cross the links between GPUs is counted.
 //!
 //! ```
-//! use std::cell::Cell;
-//! use symfuse_simulator::{Launch, Machine, Simulator, thread};
+//! use std::sync::Arc;
+//! use std::sync::atomic::{AtomicU32, Ordering};
+//! use symfuse_simulator::{Job, Launch, Machine, Simulator, thread};
 //!
-//! let (windows, private) = (vec![], vec![]);
-//! let machine = Machine { rank: 0, ranks: 1, flat_base: 0, stride: 1 << 32, windows, private, fault_sink: 0 };
-//! let total = Cell::new(0);
-//! let body = || total.update(|total| total + thread::thread_index()[0]);
-//! let traffic = Default::default();
-//! let launch = Launch { machine: &machine, grid: [2, 1, 1], block: [4, 1, 1], shared_bytes: 0, body: &body, traffic };
-//! Simulator::default().run(&launch)?;
-//! assert_eq!(total.get(), 2 * (1 + 2 + 3));
-//! # Ok::<(), String>(())
+//! static TOTAL: AtomicU32 = AtomicU32::new(0);
+//! let simulator = Simulator::start(Machine::default())?;
+//! let body = Box::new(|| _ = TOTAL.fetch_add(thread::thread_index()[0], Ordering::Relaxed));
+//! let launch = Launch { grid: [2, 1, 1], block: [4, 1, 1], ..Launch::of_one_thread("sum", body) };
+//! simulator.enqueue(0, Arc::new([Job::Launch { stream: 0, launch }]), Arc::new(()));
+//! simulator.synchronize(0, 0);
+//! assert_eq!(TOTAL.load(Ordering::Relaxed), 2 * (1 + 2 + 3));
+//! # Ok::<(), std::io::Error>(())
 //! ```
 
+// The layers, lowest first: clock, links, report, machine, check, memory, run, thread, simulator, sanitizer.
+mod check;
 mod clock;
-mod launch;
 mod links;
-mod scheduler;
-mod stack;
+mod machine;
+mod memory;
+mod report;
+mod run;
+#[cfg(symfuse_sanitize)]
+mod sanitizer;
+mod simulator;
 pub mod thread;
 
+pub use check::{Order, Scope};
 pub use clock::running_time;
-pub use launch::{Launch, Machine};
 pub use links::{Access, Traffic};
-pub use scheduler::Simulator;
+pub use machine::{Buffer, Condition, Failure, Job, Launch, Machine, Monitor, Presence, Rank, STREAMS};
+pub use report::{Party, Report, ReportKind};
+pub use simulator::Simulator;

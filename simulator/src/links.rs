@@ -1,16 +1,14 @@
 //! Counts what a launch would ask of the links between GPUs.
 
-use core::cell::Cell;
-
 /// What a launch moved to and from other ranks.
-#[derive(Debug, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Traffic {
     /// The bytes loaded from them.
-    pub loaded: Cell<u64>,
+    pub loaded: u64,
     /// The bytes stored to them.
-    pub stored: Cell<u64>,
+    pub stored: u64,
     /// The most one-way trips that any thread waited for, one after another.
-    pub trips: Cell<u64>,
+    pub trips: u64,
 }
 
 /// A kind of access to memory.
@@ -26,6 +24,22 @@ pub enum Access {
     Store,
 }
 
+impl Traffic {
+    /// Counts an access of the thread that has come by `path`.
+    pub(crate) fn count(&mut self, path: &mut Path, access: Access, bytes: u64, is_remote: bool) {
+        self.follow(path, path.after(access, is_remote));
+        match access {
+            Access::Load | Access::Poll if is_remote => self.loaded += bytes,
+            Access::Store if is_remote => self.stored += bytes,
+            _ => {}
+        }
+    }
+
+    pub(crate) fn follow(&mut self, path: &mut Path, next: Path) {
+        (*path, self.trips) = (next, self.trips.max(next.trips));
+    }
+}
+
 /// The trips behind one thread. Accesses in a row overlap, so only a change of kind adds any.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Path {
@@ -39,7 +53,7 @@ pub(crate) struct Path {
 }
 
 impl Path {
-    pub fn after(mut self, access: Access, remote: bool) -> Self {
+    fn after(mut self, access: Access, remote: bool) -> Self {
         match access {
             Access::Poll if !remote => self.trips += u64::from(core::mem::take(&mut self.sent)),
             Access::Load | Access::Poll => self.loading |= remote,

@@ -6,6 +6,7 @@
 #include <cuda_fp8.h>
 #include <nccl.h>
 #include <nccl_device.h>
+#include <symfuse_signal.cuh>
 
 // A table entry holds an LSA rank in its top 16 bits and a byte offset below.
 template <typename T>
@@ -64,4 +65,12 @@ extern "C" __global__ void take_turns(ncclDevComm comm, ncclWindow_t slots, uint
     }
     barrier.sync(block, cuda::memory_order_acq_rel);
   }
+}
+
+// A producer whose epilogue signals a Rust kernel.
+extern "C" __global__ void produce(uint32_t* to, symfuseSignal* signal) {
+  uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
+  to[index] = index;
+  __syncthreads();
+  if (threadIdx.x == 0) symfuseSignalAdd(signal);
 }

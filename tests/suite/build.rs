@@ -7,6 +7,7 @@ fn main() -> Result<(), Error> {
     let with = |features: &[&str]| features.iter().fold(kernels.clone(), |builder, &name| builder.feature(name));
     PtxBuilder::dependency("symfuse-benchmark-kernels")?.build("benchmarks")?;
     with(&["fusion"]).build("fusion")?;
+    with(&["toolbox"]).archs([Arch::Sm80, Arch::Sm90]).build("toolbox")?;
     with(&["lsa"]).build("lsa")?;
     with(&["multimem"]).archs([Arch::Sm90, Arch::Sm100f]).build("multimem")?;
     with(&["multimem", "misuse", "emulated-switch"]).build("emulated")?;

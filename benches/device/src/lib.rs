@@ -43,6 +43,19 @@ kernel! {
         }
     }
 
+    /// Two ranks raise each other's signal in turn: by adding and taking, or by setting and waiting.
+    pub unsafe fn ping_pong(comm: DevComm, signal: SymPtr<Signal>, rounds: u32, sets: u32) -> Result<(), Timeout> {
+        let (signals, rank) = (Signals::open(Thread::this(), &comm, signal), comm.lsa_team().rank());
+        let first = signals.taken(0) + 1;
+        for count in first..first + rounds {
+            let send = || if sets == 1 { signals.set(1 - rank, 0, count) } else { signals.add(1 - rank, 0, 1) };
+            (rank == 0).then(send);
+            if sets == 1 { signals.wait_for(0, count) } else { signals.take(0, 1) }?;
+            (rank == 1).then(send);
+        }
+        signals.take(0, sets * rounds)
+    }
+
     /// What a launch costs by itself.
     pub unsafe fn empty(_comm: DevComm) {}
 }

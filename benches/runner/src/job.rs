@@ -9,7 +9,7 @@ use symfuse::{Options, World};
 use symfuse_harness::{Setting, child};
 
 use crate::cases::{LAYOUTS, LINKED_LAYOUTS, RANKS};
-use crate::measure::{collectives, primitives};
+use crate::measure::{collectives, primitives, signals};
 use crate::results::Results;
 
 const FIRST_CALL: &str = "first call";
@@ -24,6 +24,7 @@ pub enum Part {
     Primitives,
     Linked,
     Collectives,
+    Signals,
 }
 
 pub struct Job {
@@ -44,6 +45,7 @@ impl Job {
             let settings = Setting::all(ranks).into_iter().filter(|setting| with_rivals || setting.is_default());
             jobs.extend(settings.map(|it| job(format!("{ranks} ranks, {it}"), Part::Collectives, ranks, it)));
         }
+        jobs.push(job("signals".to_owned(), Part::Signals, 2, Setting::default()));
         jobs.into_iter().filter(|job| only.is_none_or(|only| only == job.part)).collect()
     }
 
@@ -65,6 +67,7 @@ impl Job {
             match self.part {
                 Part::Primitives => results.primitives = primitives::measure(world, &LAYOUTS)?,
                 Part::Linked => results.primitives = primitives::measure(world, &LINKED_LAYOUTS)?,
+                Part::Signals => results.signals = signals::measure(world)?,
                 _ if self.name == FIRST_CALL => results.first_call_seconds = Some(collectives::first_call(world)?),
                 Part::Collectives => collectives::measure(world, &self.setting, self.with_rivals, &mut results)?,
             }

@@ -22,6 +22,17 @@ pub struct Results {
     pub enqueues: Vec<CollectiveCall>,
     pub ceilings: Vec<Ceiling>,
     pub first_call_seconds: Option<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub signals: Vec<SignalTrip>,
+}
+
+/// A signal's one-way time between two ranks, and that of the same exchange in C++.
+#[derive(Serialize, Deserialize)]
+pub struct SignalTrip {
+    /// Otherwise it is added to.
+    pub is_set: bool,
+    pub symfuse: Micros,
+    pub atomic_ref: Micros,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,6 +89,7 @@ impl Results {
         self.collectives.extend(other.collectives);
         self.enqueues.extend(other.enqueues);
         self.ceilings.extend(other.ceilings);
+        self.signals.extend(other.signals);
         self.first_call_seconds = self.first_call_seconds.or(other.first_call_seconds);
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 /// A GPU architecture. Code for sm_80 and sm_90 also runs on every later GPU.
 ///
 /// Device code can test for a missing ability with `#[cfg(symfuse_lacks = "multimem")]`, and likewise
-/// for `"fp8_multimem"` and `"bulk_copy"`.
+/// for `"fp8_multimem"`, `"bulk_copy"` and `"bf16_atomics"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Arch {
@@ -51,7 +51,7 @@ impl Arch {
     /// The values of `symfuse_lacks` that device code is compiled with.
     pub fn lacks(self) -> &'static [&'static str] {
         match self {
-            Self::Sm80 => &["fp8", "int16x2", "multimem", "fp8_multimem", "bulk_copy", "overlap"],
+            Self::Sm80 => &["fp8", "int16x2", "multimem", "fp8_multimem", "bulk_copy", "overlap", "bf16_atomics"],
             Self::Sm90 => &["fp8_multimem"],
             Self::Sm100f => &[],
         }

@@ -11,7 +11,7 @@ const REGISTERS_MARKER: &str = "// symfuse max_registers ";
 const REGISTERS_VERSION: &str = "9.0";
 /// The shared memory that a launch sizes. Its mere declaration has ptxas reserve 1 KiB for every kernel.
 const SHARED_DECLARATION: &str = " symfuse_shared[];";
-const SHARED_USE: &str = " symfuse_shared;";
+pub(crate) const SHARED_USE: &str = " symfuse_shared;";
 const SINK: &str = " symfuse_fault_sink[8];";
 
 /// Makes LLVM's text ready for the assembler, and drops its comments.

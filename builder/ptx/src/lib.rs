@@ -4,12 +4,14 @@
 //! embeds that as a [`Ptx`], and at run time [extracts](Ptx::extract) one kernel for its GPU.
 
 mod arch;
+mod atomics;
 mod embedded;
 mod finish;
 mod functions;
 mod module;
 
 pub use arch::Arch;
+pub use atomics::unordered_atomic;
 pub use embedded::{Ptx, Target, pack};
 pub use finish::{finish, for_cuda_12};
 pub use functions::without_fp8_multimem;

@@ -1,5 +1,6 @@
 //! Cutting one kernel out of a crate's text.
 
+use crate::finish::SHARED_USE;
 use crate::functions::{ENTRY, pieces};
 
 /// A text with one kernel, for the driver to compile.
@@ -11,6 +12,8 @@ pub struct Module {
     pub awaits_earlier_kernels: bool,
     /// Whether it uses its fault sink, or has any other variable in global memory.
     pub uses_variables: bool,
+    /// Whether it uses the shared memory that a launch sizes.
+    pub uses_shared_memory: bool,
 }
 
 impl Module {
@@ -35,7 +38,7 @@ impl Module {
         }
         let variables = text.lines().filter(|line| line.starts_with('.') && line.contains(".global ")).count();
         let uses_variables = variables > 1 || text.matches("symfuse_fault_sink").count() > 1;
-        Some(Self { text, awaits_earlier_kernels, uses_variables })
+        Some(Self { uses_shared_memory: text.contains(SHARED_USE), text, awaits_earlier_kernels, uses_variables })
     }
 }
 

@@ -5,3 +5,5 @@
 pub mod all_but_me;
 pub mod all_reduce;
 pub mod mlp;
+pub mod overlap;
+pub mod queue;

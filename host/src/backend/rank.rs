@@ -1,15 +1,17 @@
 //! The state of one rank that all its owners share, and what it asks of its back end.
 //!
-//! A method's default is right for a back end that has one stream and no driver. In place of a
+//! A method's default is right for a back end that has no driver. In place of a
 //! stream, `None` is the rank's own.
 
 use std::any::Any;
 use std::ffi::c_void;
 use std::ops::Range;
+use std::panic::Location;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, Weak};
 
 use symfuse_kernels::abi;
+use symfuse_simulator::Simulator;
 
 use super::messages::Messages;
 use super::rendezvous::{Rendezvous, Words};
@@ -78,6 +80,11 @@ pub(crate) trait Device: Memory + Kernels + Streams + Network + Any + Send + Syn
     fn traffic(&self) -> Option<Traffic> {
         None
     }
+
+    /// It is told how the hosts' threads are ordered.
+    fn simulator(&self) -> Option<&Simulator> {
+        None
+    }
 }
 
 /// What keeps a window or a device communicator alive.
@@ -93,6 +100,44 @@ pub(crate) struct Registration {
     /// Its place among the rank's windows, which is the same on all ranks.
     pub number: u32,
     pub lease: Lease,
+}
+
+impl Registration {
+    /// Memory that is in no window of NCCL's, as one that has no peer.
+    pub fn plain(address: u64, bytes: u64, lease: Lease) -> Self {
+        let window = abi::Window { flat_base: address, bytes, lsa_size: 1, ..bytemuck::Zeroable::zeroed() };
+        Self { window, address, nccl_window: None, number: 0, lease }
+    }
+
+    pub fn is_plain(&self) -> bool {
+        self.window.stride_4g == 0
+    }
+}
+
+/// A line of the program.
+pub(crate) type Origin = &'static Location<'static>;
+
+/// What the simulator's reports say of a buffer.
+#[derive(Clone, Copy)]
+pub(crate) struct Label {
+    pub role: &'static str,
+    pub element: &'static str,
+    pub element_bytes: u64,
+    pub origin: Option<Origin>,
+}
+
+impl Label {
+    /// That of a buffer which the caller allocates.
+    #[track_caller]
+    pub fn of<T>(role: &'static str) -> Self {
+        let name = std::any::type_name::<T>();
+        let element = name.rsplit("::").next().filter(|_| !name.contains(['<', '[', '('])).unwrap_or(name);
+        Self { role, element, element_bytes: size_of::<T>() as u64, origin: Some(Location::caller()) }
+    }
+
+    pub fn internal(role: &'static str) -> Self {
+        Self { origin: None, ..Self::of::<u8>(role) }
+    }
 }
 
 /// A window that the program has registered itself.
@@ -116,7 +161,9 @@ pub(crate) struct Resources {
 }
 
 pub(crate) trait Memory {
-    fn alloc_window(&self, rank: &Rank, bytes: u64) -> Result<Registration>;
+    fn alloc_window(&self, rank: &Rank, bytes: u64, label: Label) -> Result<Registration>;
+
+    fn alloc_plain(&self, bytes: u64, label: Label) -> Result<Registration>;
 
     /// # Safety
     ///
@@ -150,12 +197,12 @@ pub(crate) trait Memory {
     /// # Safety
     ///
     /// `address` is this rank's memory of `data`'s size, and its kernels have ended.
-    unsafe fn read(&self, address: u64, data: &mut [u8]) -> Result<()>;
+    unsafe fn read(&self, address: u64, data: &mut [u8], origin: Origin) -> Result<()>;
 
     /// # Safety
     ///
     /// As for [`read`](Self::read).
-    unsafe fn write(&self, address: u64, data: &[u8]) -> Result<()>;
+    unsafe fn write(&self, address: u64, data: &[u8], origin: Origin) -> Result<()>;
 }
 
 /// A kernel with its arguments, for each thread of the CPU back end to run.
@@ -170,12 +217,19 @@ pub(crate) trait Arguments {
     ///
     /// The kernel's contract holds whenever the result runs.
     unsafe fn body(&self) -> Body;
+
+    fn named_bytes(&self) -> Vec<(&'static str, Vec<u8>)>;
 }
 
 /// A loaded kernel.
 pub(crate) trait Entry: Send + Sync {
     fn max_threads(&self) -> Option<u32> {
         None
+    }
+
+    /// The most shared memory that a launch may ask for.
+    fn max_shared_bytes(&self) -> u32 {
+        u32::MAX
     }
 
     /// How many such blocks the rank can have running while all others do too.
@@ -225,7 +279,19 @@ pub(crate) trait Recording: Send {
     fn replay(&mut self) -> Result<()>;
 }
 
+/// A further stream of a rank.
+pub(crate) trait OwnedStream: Send + Sync {
+    fn stream(&self) -> Stream<'_>;
+}
+
 pub(crate) trait Streams {
+    fn new_stream(&self) -> Result<Box<dyn OwnedStream>>;
+
+    /// Has its own stream wait for the rank's calls on others.
+    fn settle(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes its context current, which the other methods need for any stream but its own.
     fn enter(&self) -> Result<Entered> {
         Ok(Entered::default())
@@ -258,14 +324,12 @@ pub(crate) trait Streams {
     fn end_call(&self, _has_begun: bool) {}
 
     /// A stream on which copies may run beside the given one's kernels.
-    fn side_stream(&self, _: Option<Stream<'_>>) -> Result<Option<Stream<'_>>> {
+    fn copy_stream(&self, _: Option<Stream<'_>>) -> Result<Option<Stream<'_>>> {
         Ok(None)
     }
 
     /// Has the first stream wait for the work that is queued on the second.
-    fn join_streams(&self, _: [Option<Stream<'_>>; 2]) -> Result<()> {
-        Ok(())
-    }
+    fn join_streams(&self, streams: [Option<Stream<'_>>; 2]) -> Result<()>;
 
     fn capture(&self, record: Box<dyn FnOnce() -> Result<()> + '_>) -> Result<Box<dyn Recording>>;
 

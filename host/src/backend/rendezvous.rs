@@ -2,6 +2,8 @@
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
+use symfuse_simulator::{Presence, Simulator};
+
 use crate::common::health::Health;
 use crate::common::threads::lock;
 use crate::common::wait::{BETWEEN_LOOKS, Wait};
@@ -30,15 +32,23 @@ impl Rendezvous {
     }
 
     /// Waits for all ranks, and returns what each brought.
-    pub fn exchange(&self, health: &Health, words: Words, call: &'static str) -> Result<Vec<Words>> {
+    pub fn exchange(
+        &self,
+        health: &Health,
+        simulator: Option<&Simulator>,
+        words: Words,
+        call: &'static str,
+    ) -> Result<Vec<Words>> {
         let (rank, mut state) = (health.rank, lock(&self.state));
         let (meeting, mut wait) = (state.meetings, Wait::new(health.timeout));
         state.arrived[rank as usize] = Some(words);
+        simulator.inspect(|simulator| simulator.set_presence(rank, Presence::Meeting));
         while state.meetings == meeting {
             let missing = || (0..state.arrived.len()).filter(|&other| state.arrived[other].is_none());
             let Some(culprit) = missing().find(|&other| state.absent[other]).or(missing().next()) else {
                 state.last_meeting = state.arrived.iter_mut().filter_map(Option::take).collect();
                 state.meetings += 1;
+                simulator.inspect(|simulator| simulator.join_hosts());
                 self.changed.notify_all();
                 break;
             };
@@ -46,6 +56,7 @@ impl Rendezvous {
             let aborted = health.check().err().filter(|cause| matches!(cause, Error::Aborted { .. }));
             if state.absent[culprit] || is_over || aborted.is_some() {
                 state.arrived[rank as usize] = None;
+                simulator.inspect(|simulator| simulator.set_presence(rank, Presence::Running));
                 return Err(aborted.unwrap_or(Error::RankMissing {
                     rank: culprit as u32,
                     call,

@@ -72,7 +72,7 @@ impl SetUp<'_> {
         let (call_id, own) = (u64::from(crc32fast::hash(call.as_bytes())), properties.rank);
         let words = [call_id, u64::from(value.is_err()), *value.as_ref().unwrap_or(&0)];
         let all = match rendezvous {
-            Some(rendezvous) => rendezvous.exchange(device.health(), words, call),
+            Some(rendezvous) => rendezvous.exchange(device.health(), device.simulator(), words, call),
             None => device.meet(words, properties.size, call),
         };
         value?;

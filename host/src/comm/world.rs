@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use symfuse_simulator::Simulator;
+
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::backend::rank::{Device, Rank};
@@ -34,7 +36,7 @@ impl World {
         Self::of(Gpu::open_all(devices, options)?, options)
     }
 
-    /// `ranks` simulated ranks, which run the same kernel source with no GPU.
+    /// `ranks` simulated ranks, which run the same kernel source with no GPU, and [report](crate::Report) its mistakes.
     ///
     /// # Errors
     ///
@@ -87,7 +89,7 @@ impl World {
     ) -> Result<Vec<R>> {
         let (items, ranks) = (items.into_iter().collect::<Vec<_>>(), self.ranks.len());
         require!(items.len() == ranks, "`each_with` got {} items for {ranks} ranks; pass one per rank", items.len());
-        let at_work = AtomicUsize::new(ranks);
+        let (at_work, _apart) = (AtomicUsize::new(ranks), self.ranks[0].rank.device.simulator().map(Apart::begin));
         let results = on_threads(self.ranks.iter().zip(items), |(comm, item)| {
             let mut presence = Presence { comm, at_work: &at_work, has_failed: true };
             work(comm, item).inspect(|_| presence.has_failed = false)
@@ -103,6 +105,22 @@ impl From<Communicator> for World {
     }
 }
 
+/// Has the simulator take each rank's host for a thread of its own.
+struct Apart<'a>(&'a Simulator);
+
+impl<'a> Apart<'a> {
+    fn begin(simulator: &'a Simulator) -> Self {
+        simulator.part_hosts(true);
+        Self(simulator)
+    }
+}
+
+impl Drop for Apart<'_> {
+    fn drop(&mut self) {
+        self.0.part_hosts(false);
+    }
+}
+
 /// Tells a rank's peers that its work has ended, however it ends.
 struct Presence<'a> {
     comm: &'a Communicator,
@@ -115,6 +133,9 @@ impl Drop for Presence<'_> {
         self.comm.set_absent(true);
         self.at_work.fetch_sub(1, Ordering::Relaxed);
         let rank = &self.comm.rank;
+        // The wait for a rank that has failed is no deadlock, and ends as below.
+        let simulator = rank.device.simulator().filter(|_| !self.has_failed);
+        simulator.inspect(|simulator| simulator.set_presence(self.comm.rank(), symfuse_simulator::Presence::Returned));
         while self.has_failed && self.at_work.load(Ordering::Relaxed) > 0 {
             // What it has enqueued may still be what they wait for.
             rank.health().has_left.store(rank.device.is_idle(), Ordering::Relaxed);

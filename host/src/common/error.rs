@@ -1,9 +1,11 @@
 //! What can go wrong. Every message names the cause and the mend.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::DriverError;
 use symfuse_kernels::{Fault, FaultKind};
+use symfuse_simulator::Report;
 
 use crate::Version;
 
@@ -110,9 +112,13 @@ pub enum Error {
     RanksDisagree(String),
 
     /// A kernel reported a fault. The communicator stays failed.
-    #[error("a kernel failed on rank {rank}, {fault}")]
+    #[error("a kernel failed on rank {rank}, {fault}{}", report.as_ref().map_or_else(String::new, |it| format!("\n{it}")))]
     #[non_exhaustive]
-    Kernel { rank: u32, fault: Fault },
+    Kernel { rank: u32, fault: Fault, report: Option<Arc<Report>> },
+
+    /// The CPU back end has found a mistake that a GPU need not have shown. The communicator stays failed.
+    #[error("{0}")]
+    Report(Arc<Report>),
 
     /// The rank was [aborted](crate::Communicator::abort), and stays failed.
     #[error("rank {rank} was aborted; drop its communicator and create another")]
@@ -146,11 +152,20 @@ impl From<DriverError> for Error {
 }
 
 impl Error {
+    /// What the CPU back end knows of a race, a deadlock or an access out of bounds.
+    pub fn report(&self) -> Option<&Report> {
+        match self {
+            Self::Report(report) | Self::Kernel { report: Some(report), .. } => Some(report),
+            _ => None,
+        }
+    }
+
     /// Whether another rank's error may have the real cause.
     pub(crate) fn blames_a_peer(&self) -> bool {
         match self {
             Self::Kernel { fault, .. } => {
-                matches!(fault.kind(), FaultKind::Timeout | FaultKind::MultimemTimeout | FaultKind::PeerFailed)
+                fault.missing_rank().is_some()
+                    || matches!(fault.kind(), FaultKind::MultimemTimeout | FaultKind::SignalTimeout)
             }
             _ => matches!(self, Self::RankFailed { .. } | Self::RankMissing { .. } | Self::SomeRankFailed { .. }),
         }

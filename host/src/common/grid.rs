@@ -13,8 +13,8 @@ pub struct Grid {
     pub(crate) shared_bytes: u32,
 }
 
-/// What every GPU allows a block without being asked, less what group reductions take.
-const MAX_SHARED_BYTES: u32 = (48 << 10) - 256;
+/// What Hopper and Blackwell allow a block.
+const MAX_SHARED_BYTES: u32 = 227 << 10;
 
 impl Grid {
     /// `blocks` blocks of `threads` threads.
@@ -33,8 +33,8 @@ impl Grid {
         Self { barriers: Some(barriers), ..self }
     }
 
-    /// The size of each block's [shared memory](symfuse_kernels::Block::shared): none by default, and at
-    /// most 48,896 bytes.
+    /// The size of each block's [shared memory](symfuse_kernels::SharedMemory): none by default. On Hopper it is at
+    /// most 227 KiB, less what the kernel's group calls and bulk copies take.
     pub const fn shared_bytes(self, shared_bytes: u32) -> Self {
         Self { shared_bytes, ..self }
     }

@@ -1,14 +1,14 @@
 //! Why a rank has failed and what it waits for, which its kernels and the host both write.
 
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use symfuse_kernels::abi::{self, FaultRecord, Status, WAIT_UNIT_BITS};
 
 use crate::common::signature::Catalogue;
-use crate::{Error, Result};
+use crate::{Error, Report, Result};
 
 /// One rank's. None of its methods makes a driver call.
 pub(crate) struct Health {
@@ -20,6 +20,8 @@ pub(crate) struct Health {
     _memory: Box<dyn Send + Sync>,
     /// The first cause that anybody has seen, which stays the answer.
     cause: OnceLock<Error>,
+    /// The simulator's details of a kernel's fault.
+    pub report: OnceLock<Arc<Report>>,
     /// Its part of a [`World::each`](crate::World::each) has failed, and it has nothing left to run.
     pub has_left: AtomicBool,
     /// Odd while the host is in a call to NCCL that may wait for other ranks.
@@ -43,8 +45,8 @@ impl Health {
     ///
     /// `status` is aligned and zero, and lives as long as `memory`.
     pub unsafe fn new(rank: u32, timeout: Duration, status: *mut Status, memory: Box<dyn Send + Sync>) -> Self {
-        let (catalogue, cause, has_left, nccl_calls_on_host) = Default::default();
-        Self { rank, timeout, catalogue, status, _memory: memory, cause, has_left, nccl_calls_on_host }
+        let (catalogue, cause, report, has_left, nccl_calls_on_host) = Default::default();
+        Self { rank, timeout, catalogue, status, _memory: memory, cause, report, has_left, nccl_calls_on_host }
     }
 
     pub fn in_ordinary_memory(rank: u32, timeout: Duration) -> Self {
@@ -90,7 +92,7 @@ impl Health {
     fn explain(&self, record: FaultRecord) -> Error {
         let (rank, [first, second]) = (self.rank, record.details.map(|detail| detail as u32));
         match (record.decode(), record.kind) {
-            (Some(fault), _) => Error::Kernel { rank, fault },
+            (Some(fault), _) => Error::Kernel { rank, fault, report: self.report.get().cloned() },
             (_, abi::MISMATCH) => self.catalogue.explain_mismatch([first, second], record.signatures),
             (_, abi::REFUSED) => Error::RanksDisagree(format!(
                 "a call of rank {first} was refused and that of rank {second} was not, so their later calls do not \

@@ -19,12 +19,21 @@ pub struct Options {
     pub(crate) nccl_library: Option<PathBuf>,
     ranks_per_node: Option<u32>,
     pub(crate) is_fatal: bool,
+    pub(crate) checks_races: bool,
+    seed: Option<u64>,
 }
 
 impl Options {
     /// The defaults.
     pub fn new() -> Self {
-        Self { timeout: None, nccl_library: None, ranks_per_node: None, is_fatal: false }
+        Self {
+            timeout: None,
+            nccl_library: None,
+            ranks_per_node: None,
+            is_fatal: false,
+            checks_races: true,
+            seed: None,
+        }
     }
 
     /// How long a kernel or a set-up call waits for another rank. [`Duration::MAX`] is no deadline.
@@ -51,6 +60,28 @@ impl Options {
     /// and ends the CUDA context. That suits a program that only synchronises, and never asks symfuse.
     pub fn fatal_failures(self, is_fatal: bool) -> Self {
         Self { is_fatal, ..self }
+    }
+
+    /// Whether the CPU back end looks for races, as it does by default. Without that it is quicker and takes less
+    /// memory, and still reports accesses out of bounds and deadlocks.
+    pub fn check_races(self, checks_races: bool) -> Self {
+        Self { checks_races, ..self }
+    }
+
+    /// What the CPU back end shuffles its blocks and threads from. By default it is what `SYMFUSE_SEED` says, or
+    /// else random. A [report](crate::Report) prints it.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    pub(crate) fn seed_or_any(&self) -> Result<u64> {
+        let from_environment = || match env::var_os("SYMFUSE_SEED").unwrap_or_default().to_string_lossy().trim() {
+            "" => Ok(fastrand::u32(..).into()),
+            text => text.parse().map_err(|_| {
+                Error::InvalidArgument(format!("SYMFUSE_SEED is `{text}`; give the whole number that a report printed"))
+            }),
+        };
+        self.seed.map_or_else(from_environment, Ok)
     }
 
     pub(crate) fn timeout_or(&self, default: Duration) -> Result<Duration> {

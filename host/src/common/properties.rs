@@ -58,6 +58,7 @@ pub struct Requirements {
     pub(crate) multimem: bool,
     pub(crate) mailbox_threads: u32,
     pub(crate) board_slots: u32,
+    pub(crate) has_grid_barrier: bool,
     /// For signed launches.
     pub(crate) has_call_check: bool,
     pub(crate) headers: Option<Version>,
@@ -87,6 +88,12 @@ impl Requirements {
     /// it wipes 16 bytes for each.
     pub fn board_slots(self, slots: u32) -> Self {
         Self { board_slots: slots, ..self }
+    }
+
+    /// Whether kernels get a [`GridBarrier`](symfuse_kernels::GridBarrier). A launch's blocks must then be resident
+    /// together, unless its grid [says](crate::Grid::barriers) that it uses no barrier.
+    pub fn grid_barrier(self, has_grid_barrier: bool) -> Self {
+        Self { has_grid_barrier, ..self }
     }
 
     /// Whether kernels get the LSA team's multicast group.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 use symfuse_kernels::{DevComm, MulticastPtr, abi};
 
-use crate::backend::rank::{Rank, Resources};
-use crate::{Backend, Communicator, Error, Plain, Requirements, Result, SymBuffer, Version, require};
+use crate::backend::rank::{Label, Rank, Resources};
+use crate::{Backend, Communicator, Error, Grid, Plain, Requirements, Result, SymBuffer, Version, require};
 
 /// Far more than a GPU has resident warps, and few enough for 32-bit word indices.
 const MAX_BARRIERS: u32 = 1 << 20;
@@ -16,7 +16,8 @@ const MAX_BARRIERS: u32 = 1 << 20;
 pub struct DeviceCommunicator {
     handle: DevComm,
     resources: Option<Resources>,
-    /// The board and the call check follow them.
+    pub(crate) has_grid_barrier: bool,
+    /// The board, the grid barrier and the call check follow them.
     pub(crate) mailboxes: Option<SymBuffer<u8>>,
     pub(crate) rank: Arc<Rank>,
 }
@@ -30,8 +31,18 @@ impl Communicator {
     /// requirements differ.
     #[doc(alias = "ncclDevCommCreate")]
     pub fn device_communicator(&self, requirements: Requirements) -> Result<DeviceCommunicator> {
-        let (rank, Requirements { barriers, multimem, mailbox_threads, board_slots, has_call_check, headers }) =
-            (&self.rank, requirements);
+        let (
+            rank,
+            Requirements {
+                barriers,
+                multimem,
+                mailbox_threads,
+                board_slots,
+                has_grid_barrier,
+                has_call_check,
+                headers,
+            },
+        ) = (&self.rank, requirements);
         let checked = || {
             require!(barriers <= MAX_BARRIERS, "{barriers} barriers are too many; the limit is {MAX_BARRIERS}");
             require!(
@@ -57,6 +68,7 @@ impl Communicator {
         set_up.agree("multimem", Ok(multimem.into()))?;
         set_up.agree("the mailboxes' number of threads", Ok(mailbox_threads.into()))?;
         set_up.agree("the board's number of slots", Ok(board_slots.into()))?;
+        set_up.agree_on_one_of("`grid_barrier`", has_grid_barrier.into(), &["false", "true"])?;
         set_up.agree("the headers' version code", Ok(headers.map_or(0, Version::code).into()))?;
         let resources = set_up.all_succeed(rank.device.create_resources(rank, requirements))?;
         if multimem {
@@ -64,11 +76,13 @@ impl Communicator {
         }
         let mailbox_threads = mailbox_threads.next_multiple_of(abi::MAILBOX_ROW_LANES);
         let mailbox_bytes = requirements.mailbox_bytes(rank.properties.lsa_size) as usize;
-        let check_offset = (mailbox_bytes + abi::board_bytes(board_slots) as usize).next_multiple_of(128);
+        let between = abi::board_bytes(board_slots) + abi::grid_barrier_bytes(rank.properties.lsa_size);
+        let check_offset = (mailbox_bytes + between as usize).next_multiple_of(128);
         let check_bytes =
             if has_call_check { abi::check_bytes(barriers, rank.properties.lsa_size) as usize } else { 0 };
-        let is_wanted = mailbox_threads > 0 || board_slots > 0 || has_call_check;
-        let mailboxes = is_wanted.then(|| self.alloc(check_offset + check_bytes)).transpose()?;
+        let is_wanted = mailbox_threads > 0 || board_slots > 0 || has_grid_barrier || has_call_check;
+        let label = Label::internal("the state of the mailboxes, the board and the grid barrier");
+        let mailboxes = is_wanted.then(|| self.alloc_as(check_offset + check_bytes, label)).transpose()?;
         // All windows of a communicator have one stride.
         let mailbox_base = mailboxes.as_ref().map_or(0, |memory| memory.registration.window.flat_base);
         let handle = bytemuck::must_cast(abi::DevComm {
@@ -83,7 +97,7 @@ impl Communicator {
             board_slots,
             ..bare_handle(rank)
         });
-        Ok(DeviceCommunicator { handle, resources: Some(resources), mailboxes, rank: rank.clone() })
+        Ok(DeviceCommunicator { handle, resources: Some(resources), has_grid_barrier, mailboxes, rank: rank.clone() })
     }
 }
 
@@ -118,7 +132,18 @@ fn bare_handle(rank: &Rank) -> abi::DevComm {
 impl DeviceCommunicator {
     /// One with no barrier and no peer, which needs no device API.
     pub(crate) fn bare(rank: &Arc<Rank>) -> Self {
-        Self { handle: bytemuck::must_cast(bare_handle(rank)), resources: None, mailboxes: None, rank: rank.clone() }
+        Self {
+            handle: bytemuck::must_cast(bare_handle(rank)),
+            resources: None,
+            has_grid_barrier: false,
+            mailboxes: None,
+            rank: rank.clone(),
+        }
+    }
+
+    /// Whether the blocks of a launch may wait for each other, or for their peers.
+    pub(crate) fn lets_wait(&self, grid: Grid) -> bool {
+        grid.barriers.map_or(self.handle.barriers() > 0 || self.has_grid_barrier, |barriers| barriers > 0)
     }
 
     /// What kernels receive.

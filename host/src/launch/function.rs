@@ -19,6 +19,9 @@ pub trait Args: Parameters + Copy + Send + Sync + 'static {}
 pub trait Parameters {
     /// Lends the list of argument addresses that CUDA takes, without allocating.
     fn with_addresses<R>(&self, comm: &DevComm, launch: impl FnOnce(&mut [*mut c_void]) -> R) -> R;
+
+    /// Those of each argument.
+    fn bytes(&self) -> Vec<&[u8]>;
 }
 
 macro_rules! tuples {
@@ -35,6 +38,12 @@ macro_rules! tuples {
             fn with_addresses<R>(&self, comm: &DevComm, launch: impl FnOnce(&mut [*mut c_void]) -> R) -> R {
                 let ($($name,)*) = self;
                 launch(&mut [ptr::from_ref(comm).cast_mut().cast() $(, ptr::from_ref($name).cast_mut().cast())*])
+            }
+
+            #[allow(non_snake_case)]
+            fn bytes(&self) -> Vec<&[u8]> {
+                let ($($name,)*) = self;
+                vec![$(bytemuck::bytes_of($name)),*]
             }
         }
     };
@@ -53,6 +62,10 @@ impl<A: Args> Arguments for Invocation<A> {
         let (entry, comm, args) = (self.0.cpu_entry(), self.1, self.2);
         // SAFETY: the same contract.
         Box::new(move || unsafe { entry(comm, args) })
+    }
+
+    fn named_bytes(&self) -> Vec<(&'static str, Vec<u8>)> {
+        self.0.parameters().iter().copied().zip(self.2.bytes().into_iter().map(Vec::from)).collect()
     }
 }
 
@@ -93,6 +106,11 @@ impl<A: Args> Function<A> {
         threads: Option<u32>,
         when: Loading,
     ) -> Result<Self> {
+        let name = kernel.name();
+        require!(
+            kernel.has_entry(),
+            "`{name}` is not compiled for these generic arguments; add them to its `#[instances]`"
+        );
         let raised = threads.filter(|&threads| kernel.max_threads().is_some_and(|own| threads > own));
         rank.health().catalogue.add_kernel(kernel.name());
         let entry = rank.device.load(ptx, kernel.name(), raised, when)?;
@@ -162,7 +180,7 @@ impl<A: Args> Function<A> {
     }
 
     /// How many blocks of `threads` threads and no shared memory each rank can have running while all others do too.
-    /// The CPU back end has no limit.
+    /// The CPU back end states no limit, and runs as many together as an H100 would.
     ///
     /// # Errors
     ///
@@ -197,15 +215,19 @@ impl<A: Args> Function<A> {
             return Err(Error::TooFewBarriers { needed, available });
         }
         self.check_threads(threads)?;
-        (needed > 0).then(|| self.entry.check_resident(grid)).transpose()?;
+        let (name, asked, limit) = (self.name(), grid.shared_bytes, self.entry.max_shared_bytes());
+        require!(
+            asked <= limit,
+            "`{name}` can have {limit} bytes of shared memory on this GPU, not {asked}; ask for less"
+        );
+        dev_comm.lets_wait(grid).then(|| self.entry.check_resident(grid)).transpose()?;
         self.rank.health().check()
     }
 
     /// The same for blocks that may wait for each other, on a stream that may have only some of the multiprocessors.
     pub(crate) fn check_on(&self, stream: Option<Stream<'_>>, dev_comm: &DeviceCommunicator, grid: Grid) -> Result<()> {
         self.check(dev_comm, grid)?;
-        let waits = grid.barriers.unwrap_or(dev_comm.handle().barriers()) > 0;
-        if waits { self.entry.check_partition(stream, grid) } else { Ok(()) }
+        if dev_comm.lets_wait(grid) { self.entry.check_partition(stream, grid) } else { Ok(()) }
     }
 }
 

@@ -9,4 +9,5 @@ pub(crate) mod graph;
 pub(crate) mod launches;
 pub(crate) mod network;
 pub(crate) mod pieces;
+pub(crate) mod side_stream;
 pub(crate) mod staging;

@@ -127,7 +127,7 @@ impl Launches<'_> {
         };
 
         let overlaps = last > 0 && sides.iter().any(|side| side.is_staged);
-        let side_stream = if overlaps { device.side_stream(self.stream)? } else { None };
+        let side_stream = if overlaps { device.copy_stream(self.stream)? } else { None };
         let join =
             |streams| side_stream.map_or(Ok(()), |_| self.call.order().and_then(|()| device.join_streams(streams)));
         let late = self.staging(&sides);

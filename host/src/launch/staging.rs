@@ -1,6 +1,7 @@
 //! The memory through which buffers go that peers need and cannot reach. Each of a call's sides has
 //! two slots, which its [pieces](crate::Launches::in_pieces) use in turn.
 
+use crate::backend::rank::Label;
 use crate::{Communicator, Place, Result, SymBuffer, SymView, require};
 
 /// Staged chunks start at multiples of this.
@@ -14,7 +15,7 @@ impl Staging {
     pub fn new(comm: &Communicator, bytes: usize) -> Result<Self> {
         let (ranks, least) = (comm.size(), 2 * FEWEST_SIDES * ALIGNMENT as usize * comm.size() as usize);
         require!(bytes >= least, "`staging_bytes` is {bytes}; {ranks} ranks need at least {least}");
-        comm.alloc(bytes).map(Self)
+        comm.alloc_as(bytes, Label::internal("the staging memory")).map(Self)
     }
 
     /// The most bytes of each of `chunks` chunks that a slot holds.

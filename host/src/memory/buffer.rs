@@ -9,7 +9,7 @@ use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
 use symfuse_kernels::SymPtr;
 
 use super::tracking;
-use crate::backend::rank::{Rank, Registration};
+use crate::backend::rank::{Label, Rank, Registration};
 use crate::{Communicator, Error, Plain, Result, SymView, SymViewMut};
 
 /// A buffer of the same length on every rank, which kernels of the LSA team can reach in each other.
@@ -31,9 +31,14 @@ impl Communicator {
     ///
     /// If there is no device API support, the ranks' sizes differ, or a rank is out of memory.
     #[doc(alias = "ncclMemAlloc", alias = "ncclCommWindowRegister")]
+    #[track_caller]
     pub fn alloc<T: Plain>(&self, len: usize) -> Result<SymBuffer<T>> {
+        self.alloc_as(len, Label::of::<T>("a window"))
+    }
+
+    pub(crate) fn alloc_as<T: Plain>(&self, len: usize, label: Label) -> Result<SymBuffer<T>> {
         let bytes = self.begin_window::<T>("alloc", len)?;
-        Ok(SymBuffer::new(&self.rank, self.rank.device.alloc_window(&self.rank, bytes)?, len))
+        Ok(SymBuffer::new(&self.rank, self.rank.device.alloc_window(&self.rank, bytes, label)?, len))
     }
 
     /// Makes a window of `len` elements of memory that the caller has allocated. A
@@ -59,22 +64,20 @@ impl Communicator {
     }
 
     fn begin_window<T>(&self, call: &'static str, len: usize) -> Result<u64> {
-        const {
-            assert!(
-                size_of::<T>() > 0 && align_of::<T>() <= 4096,
-                "an element needs a size, and at most page alignment"
-            )
-        };
-        let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| isize::try_from(bytes).is_ok());
-        let bytes =
-            bytes.ok_or_else(|| Error::InvalidArgument(format!("{len} elements are more than any memory holds")));
-        let bytes = self.rank.require_device_api().and(bytes.map(|bytes| bytes as u64));
+        let bytes = self.rank.require_device_api().and(bytes_in::<T>(len));
         self.rank.begin_set_up(call, "the size in bytes", bytes.clone()).and(bytes)
     }
 }
 
+pub(super) fn bytes_in<T>(len: usize) -> Result<u64> {
+    const { assert!(size_of::<T>() > 0 && align_of::<T>() <= 4096, "an element needs a size, and at most page alignment") };
+    let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| isize::try_from(bytes).is_ok());
+    let too_many = || Error::InvalidArgument(format!("{len} elements are more than any memory holds"));
+    bytes.map(|bytes| bytes as u64).ok_or_else(too_many)
+}
+
 impl<T: Plain> SymBuffer<T> {
-    fn new(rank: &Arc<Rank>, registration: Registration, len: usize) -> Self {
+    pub(super) fn new(rank: &Arc<Rank>, registration: Registration, len: usize) -> Self {
         let registration = Registration { number: rank.windows.fetch_add(1, Ordering::Relaxed), ..registration };
         Self { cuda_slice: OnceLock::new(), registration, rank: rank.clone(), len }
     }
@@ -151,6 +154,7 @@ impl<T: Plain> SymBuffer<T> {
     /// # Errors
     ///
     /// If a kernel of this rank has failed.
+    #[track_caller]
     pub fn read(&self) -> Result<Vec<T>> {
         SymView::from(self).read()
     }
@@ -160,6 +164,7 @@ impl<T: Plain> SymBuffer<T> {
     /// # Errors
     ///
     /// If the lengths differ, or a kernel of this rank has failed.
+    #[track_caller]
     pub fn write(&mut self, data: &[T]) -> Result<()> {
         SymViewMut::from(self).write(data)
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod borrowed;
 pub(crate) mod buffer;
+pub(crate) mod local;
 pub(crate) mod operand;
 pub(crate) mod place;
 pub(crate) mod tracking;

@@ -12,10 +12,10 @@ use crate::backend::rank::Rank;
 use crate::common::signature::Location;
 use crate::{Place, Plain, Result, Side, Stream, SymBuffer, SymView, SymViewMut, require};
 
-/// A buffer to read: a [`SymBuffer`] or a view of one, a cudarc slice or view, or a raw address.
+/// A buffer to read: a [`SymBuffer`] or a view of one, a [`LocalBuffer`](crate::LocalBuffer), a cudarc slice or view, or a raw address.
 pub struct Input<'a, T>(Buffer<'a>, PhantomData<&'a [T]>);
 
-/// A buffer to write: a [`SymBuffer`] or a view of one, a cudarc slice or view, or a raw address.
+/// A buffer to write: a [`SymBuffer`] or a view of one, a [`LocalBuffer`](crate::LocalBuffer), a cudarc slice or view, or a raw address.
 pub struct Output<'a, T>(Buffer<'a>, PhantomData<&'a mut [T]>);
 
 /// An [`Input`] or an [`Output`] as a [call](crate::Executor::call) declares it. The default is an argument
@@ -166,6 +166,9 @@ impl<'a> Buffer<'a> {
 
 impl Place {
     pub(crate) fn of<T: Plain>(view: SymView<'_, T>) -> Self {
+        if view.registration.is_plain() {
+            return Self::plain(view.address());
+        }
         let number = view.registration.number;
         let location = Location { offset: view.byte_offset(), number, identity: number.into() };
         Self { address: view.address(), shared: Some(view.sym_ptr().cast()), location: Some(location) }

@@ -1,6 +1,6 @@
 //! Where a call's buffers are.
 
-use symfuse_kernels::SymPtr;
+use symfuse_kernels::{SliceMut, SymPtr};
 
 use crate::common::signature::Location;
 
@@ -38,6 +38,11 @@ impl Place {
     /// The place for a kernel. Unless it [is symmetric](Self::is_symmetric), only `local()` may be used of that.
     pub fn sym_ptr<T>(self) -> SymPtr<T> {
         self.shared.map_or(SymPtr::local_only(self.address), SymPtr::cast)
+    }
+
+    /// `len` elements from here, for this rank's kernels. `into` makes it read-only.
+    pub fn slice<T>(self, len: u64) -> SliceMut<T> {
+        SliceMut::from_raw(self.local(), len)
     }
 
     /// The place `bytes` further on.

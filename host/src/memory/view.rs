@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
+use std::panic::Location;
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
@@ -69,6 +70,7 @@ impl<'a, T: Plain> SymView<'a, T> {
     /// # Errors
     ///
     /// If a kernel of this rank has failed, or has left bits that are no `T`.
+    #[track_caller]
     pub fn read(&self) -> Result<Vec<T>> {
         let len = self.len;
         tracking::follow_writes(self.rank, self.cuda_slice.and_then(OnceLock::get));
@@ -81,7 +83,7 @@ impl<'a, T: Plain> SymView<'a, T> {
         unsafe {
             data.as_mut_ptr().write_bytes(0, len);
             let bytes = std::slice::from_raw_parts_mut(data.as_mut_ptr().cast::<u8>(), len * size_of::<T>());
-            self.rank.device.read(self.address(), bytes)?;
+            self.rank.device.read(self.address(), bytes, Location::caller())?;
             let name = std::any::type_name::<T>();
             require!(
                 bytemuck::checked::try_cast_slice::<u8, T>(bytes).is_ok(),
@@ -178,13 +180,15 @@ impl<'a, T: Plain> SymViewMut<'a, T> {
     /// # Errors
     ///
     /// If the lengths differ, or a kernel of this rank has failed.
+    #[track_caller]
     pub fn write(&mut self, data: &[T]) -> Result<()> {
         let (SymView { rank, len, .. }, address) = (self.view, self.view.address());
         require!(data.len() == len, "cannot write {} elements to {len}; slice the buffer to match", data.len());
+        let origin = Location::caller();
         tracking::while_writing(rank, self.cuda_slice.as_deref_mut().and_then(OnceLock::get_mut), || {
             rank.synchronize()?;
             // SAFETY: the view is inside live memory, and this rank's kernels have ended.
-            unsafe { rank.device.write(address, bytemuck::cast_slice(data)) }
+            unsafe { rank.device.write(address, bytemuck::cast_slice(data), origin) }
         })
     }
 

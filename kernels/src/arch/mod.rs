@@ -4,11 +4,13 @@
 //! Memory functions take addresses as integers, so that no reference to peer memory can exist.
 //! Their contract: the address is valid for the access and aligned to its size.
 
+pub mod atomic;
 #[cfg(not(target_arch = "nvptx64"))]
 #[cfg_attr(test, allow(dead_code, unused_imports, reason = "the model replaces a part"))]
 mod cpu;
 #[cfg(test)]
 pub mod model;
+pub mod order;
 pub mod pack;
 #[cfg(target_arch = "nvptx64")]
 mod ptx;
@@ -28,6 +30,10 @@ pub use back_end::{memory, thread};
 pub use model::{memory, thread};
 
 use self::pack::Pack;
+
+#[cfg_attr(any(target_arch = "nvptx64", test), path = "untraced.rs")]
+#[cfg_attr(not(any(target_arch = "nvptx64", test)), path = "cpu/trace.rs")]
+pub mod trace;
 
 // Where the hardware lacks an instruction, the GPU shares the CPU's portable code.
 #[cfg_attr(any(not(target_arch = "nvptx64"), symfuse_lacks = "fp8"), path = "portable/fp8.rs")]

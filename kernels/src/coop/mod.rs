@@ -1,10 +1,12 @@
 //! Groups of threads that make a call together.
 
+mod exchange;
 mod reduce;
 
 use bytemuck::Pod;
 
-use crate::arch::{block_number, thread, thread_number};
+pub use self::exchange::Ballot;
+use crate::arch::{block_number, thread, thread_number, trace};
 use crate::checks;
 use crate::fault::{FaultKind, Timeout};
 
@@ -27,6 +29,7 @@ pub trait Coop: Group {
     /// # Safety
     ///
     /// Every thread of the group makes the call.
+    #[track_caller]
     unsafe fn sync(self);
 
     /// Like [`sync`](Self::sync), and tells whether every thread voted `true`.
@@ -34,6 +37,7 @@ pub trait Coop: Group {
     /// # Safety
     ///
     /// Every thread of the group makes the call.
+    #[track_caller]
     unsafe fn sync_all(self, vote: bool) -> bool;
 
     /// Like [`sync`](Self::sync), and gives every thread the same outcome.
@@ -46,6 +50,7 @@ pub trait Coop: Group {
     ///
     /// Every thread of the group makes the call.
     #[inline(always)]
+    #[track_caller]
     unsafe fn all_ok(self, outcome: Result<(), Timeout>) -> Result<(), Timeout> {
         // SAFETY: the same contract.
         if unsafe { self.sync_all(outcome.is_ok()) } { Ok(()) } else { Err(Timeout) }
@@ -65,6 +70,75 @@ pub trait Coop: Group {
         unsafe { reduce::among_warps(self, value, op) }
     }
 
+    /// The `value`, of up to 8 bytes, of the thread whose rank is `from` modulo the group's size. Each thread may ask
+    /// another. A kernel that shuffles in a block or a span takes 8 KiB of shared memory.
+    ///
+    /// Like the calls below, it is no [`sync`](Self::sync): it need not order memory.
+    ///
+    /// # Safety
+    ///
+    /// Every thread of the group makes the call.
+    #[inline(always)]
+    #[track_caller]
+    unsafe fn shuffle<V: Pod>(self, value: V, from: u32) -> V {
+        let _line = trace::line();
+        // SAFETY: the same contract.
+        unsafe { exchange::shuffle(self, value, from) }
+    }
+
+    /// Like [`shuffle`](Self::shuffle) where all threads ask the same one, and without its shared memory.
+    ///
+    /// # Safety
+    ///
+    /// Every thread of the group makes the call.
+    #[inline(always)]
+    #[track_caller]
+    unsafe fn broadcast<V: Pod>(self, value: V, from: u32) -> V {
+        let _line = trace::line();
+        // SAFETY: the same contract.
+        unsafe { exchange::broadcast(self, value, from) }
+    }
+
+    /// Counts the threads that vote `true`.
+    ///
+    /// # Safety
+    ///
+    /// Every thread of the group makes the call.
+    #[inline(always)]
+    #[track_caller]
+    unsafe fn ballot(self, vote: bool) -> Ballot {
+        let _line = trace::line();
+        // SAFETY: the same contract.
+        unsafe { exchange::ballot(self, vote) }
+    }
+
+    /// Combines the values, of up to 8 bytes, from the first thread's to this one's, with the lower threads' on the
+    /// left. `op` is associative. The bits depend only on the values.
+    ///
+    /// # Safety
+    ///
+    /// Every thread of the group makes the call.
+    #[inline(always)]
+    #[track_caller]
+    unsafe fn inclusive_scan<V: Pod>(self, value: V, op: impl Fn(V, V) -> V) -> V {
+        let _line = trace::line();
+        // SAFETY: the same contract.
+        unsafe { exchange::scan(self, value, op).0 }
+    }
+
+    /// The same without this thread's own value. The first thread gets `empty`.
+    ///
+    /// # Safety
+    ///
+    /// Every thread of the group makes the call.
+    #[inline(always)]
+    #[track_caller]
+    unsafe fn exclusive_scan<V: Pod>(self, value: V, empty: V, op: impl Fn(V, V) -> V) -> V {
+        let _line = trace::line();
+        // SAFETY: the same contract.
+        unsafe { exchange::scan(self, value, op).1.unwrap_or(empty) }
+    }
+
     /// The same group with up to `PACKS` 16-byte loads in flight per thread, instead of 16. Fewer
     /// give less bandwidth and take fewer registers: with 8 a call fits in 64. Results do not depend on it.
     #[inline(always)]
@@ -79,6 +153,8 @@ pub trait Group: Copy {
     const UNROLL: usize = 16;
     /// How many of its threads access memory together.
     const LANES: u32 = WARP_THREADS;
+    /// Whether it is sure to be within one warp.
+    const IS_TILE: bool = false;
 }
 
 /// All threads of this block, whatever its shape.
@@ -108,10 +184,12 @@ impl Block {
     }
 
     /// This block's shared memory, which has the launch's `Grid::shared_bytes` and is aligned to
-    /// 16 bytes. It starts out with any bits.
+    /// 16 bytes. It starts out with any bits. [`shared_memory`](Self::shared_memory) gives checked slices of it.
     #[inline(always)]
+    #[track_caller]
     pub fn shared<T>(self) -> *mut T {
-        thread::shared() as *mut T
+        let _line = trace::line();
+        thread::raw_shared() as *mut T
     }
 }
 
@@ -179,6 +257,7 @@ impl<const N: u32> Tile<N> {
 
 impl<const N: u32> Group for Tile<N> {
     const LANES: u32 = N;
+    const IS_TILE: bool = true;
 }
 
 impl<const N: u32> Coop for Tile<N> {
@@ -276,6 +355,7 @@ pub struct Unrolled<C, const PACKS: usize>(C);
 impl<C: Coop, const PACKS: usize> Group for Unrolled<C, PACKS> {
     const UNROLL: usize = PACKS;
     const LANES: u32 = C::LANES;
+    const IS_TILE: bool = C::IS_TILE;
 }
 
 impl<C: Coop, const PACKS: usize> Coop for Unrolled<C, PACKS> {

@@ -71,7 +71,7 @@ pub unsafe fn among_lanes<const N: u32, V: Pod>(tile: Tile<N>, count: u32, mut v
 }
 
 #[inline(always)]
-unsafe fn shuffle<V: Pod>(mask: u32, value: V, from_lane: u32) -> V {
+pub unsafe fn shuffle<V: Pod>(mask: u32, value: V, from_lane: u32) -> V {
     let word = into_word(value);
     // SAFETY: the caller brings all the lanes here.
     let half = |bits: u64| u64::from(unsafe { thread::shuffle(mask, bits as u32, from_lane) });

@@ -42,6 +42,15 @@ impl DevComm {
         self.0.small_grid != 0
     }
 
+    /// Whatever orders the ranks may stand between accesses through the switch and ordinary ones.
+    #[inline(always)]
+    pub(crate) fn order_aliases(&self) {
+        #[cfg(not(symfuse_lacks = "multimem"))]
+        if self.0.multicast_base != 0 {
+            crate::memory::switch::alias_fence();
+        }
+    }
+
     /// The multicast group of the LSA team, if the host asked for one.
     #[doc(alias = "lsaMultimem")]
     #[inline(always)]

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::arch::pack::Pack;
-use crate::arch::{SwitchAdd, SwitchStore, memory, thread};
+use crate::arch::{SwitchAdd, SwitchStore, memory, thread, trace};
 use crate::memory::operand::Operand;
 use crate::memory::pointer::{Load, Pointer, Store};
 use crate::memory::team::Team;
@@ -154,8 +154,13 @@ impl<T: MultimemSum> Load for MulticastPtr<T> {
     #[inline(always)]
     unsafe fn load_element(self, offset: u64) -> u64 {
         let address = self.address + offset;
+        let kept = address & 3..(address & 3) + T::BYTES;
         // SAFETY: mappings are whole pages, so the word around a valid element is mapped.
-        unsafe { T::load_sum_word(address & !3) >> (8 * (address & 3)) }
+        trace::keeping(
+            kept,
+            #[inline(always)]
+            || unsafe { T::load_sum_word(address & !3) },
+        ) >> (8 * (address & 3))
     }
 }
 

@@ -35,7 +35,7 @@ pub trait Operand {
     }
 }
 
-/// Ordinary memory to read `T`s from: a `*const T` or `*mut T`, [`SymPtr::over`](crate::SymPtr::over),
+/// Ordinary memory to read `T`s from: a `*const T` or `*mut T`, a [`Slice`](crate::Slice), [`SymPtr::over`](crate::SymPtr::over),
 /// [`strided`], or [`from_fn`] with a closure that returns such pointers.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not an ordinary source of `{T}`",
@@ -47,7 +47,7 @@ pub trait Source<T>: Operand<Pointer: Ordinary<Element = T>> {}
 #[diagnostic::do_not_recommend]
 impl<T, O: Operand<Pointer: Ordinary<Element = T>>> Source<T> for O {}
 
-/// Ordinary memory to write `T`s to: a `*mut T`, [`SymPtr::over`](crate::SymPtr::over),
+/// Ordinary memory to write `T`s to: a `*mut T`, a [`SliceMut`](crate::SliceMut), [`SymPtr::over`](crate::SymPtr::over),
 /// [`strided`], or [`from_fn`] with a closure that returns `*mut T`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not an ordinary destination of `{T}`",

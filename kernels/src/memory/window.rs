@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::arch::memory;
+use crate::arch::{memory, trace};
 use crate::fault::FaultKind;
 use crate::memory::operand::Operand;
 use crate::memory::pointer::GlobalPtr;
@@ -143,7 +143,11 @@ impl<T> SymPtr<T> {
 
     #[inline(always)]
     fn address_on(self, lsa_rank: u32) -> u64 {
-        self.window.base_of(lsa_rank).wrapping_add(self.offset)
+        let base = self.window.base_of(lsa_rank);
+        if self.offset > self.window.bytes {
+            trace::note_stray(base, base.wrapping_add(self.offset));
+        }
+        base.wrapping_add(self.offset)
     }
 
     /// Checks that `bytes` from here lie in the window, on ranks that this one can reach.
@@ -151,6 +155,10 @@ impl<T> SymPtr<T> {
     pub(crate) fn check(self, team: Team, bytes: u64) -> bool {
         let abi::Window { lsa_rank, lsa_size, bytes: length, .. } = self.window;
         let end = self.offset.saturating_add(bytes);
+        if end > length {
+            let last = self.offset.wrapping_add(bytes.max(1) - 1);
+            trace::explain_overrun(self.window.base_of(lsa_rank), last, "uses a range that ends there", None);
+        }
         team.is_reachable(lsa_rank, lsa_size) && checks::require(end <= length, FaultKind::OutOfWindow, [end, length])
     }
 }

@@ -6,7 +6,7 @@ use core::ops::Add;
 use bytemuck::{Zeroable, must_cast};
 
 use crate::arch::pack::{PACK_BYTES, Pack};
-use crate::arch::{memory, thread, unrolled};
+use crate::arch::{memory, thread, trace, unrolled};
 use crate::memory::operand::Source;
 use crate::memory::pointer::Pointer;
 use crate::types::element::Element;
@@ -73,7 +73,9 @@ impl<T: Element> Fragment<T> {
     ///
     /// `from` is aligned for `T`, and valid for those elements.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    #[track_caller]
     pub unsafe fn load(from: *const T, count: u32) -> Self {
+        let _line = trace::line();
         if Self::is_whole(from as u64, count) {
             // SAFETY: all eight are there, and aligned.
             return unsafe { Self::load_aligned(from) };
@@ -95,7 +97,9 @@ impl<T: Element> Fragment<T> {
     ///
     /// `from` is valid for them, and a multiple of 16 bytes, or of 8 for 8-bit elements.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    #[track_caller]
     pub unsafe fn load_aligned(from: *const T) -> Self {
+        let _line = trace::line();
         let mut packs = Values::default();
         unrolled!(pack < Self::PACKS => {
             // SAFETY: the same contract.
@@ -116,7 +120,9 @@ impl<T: Element> Fragment<T> {
     ///
     /// `to` is aligned for `T`, and valid for those elements.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    #[track_caller]
     pub unsafe fn store(self, to: *mut T, count: u32) {
+        let _line = trace::line();
         if Self::is_whole(to as u64, count) {
             // SAFETY: there is aligned room for all eight.
             return unsafe { self.store_aligned(to) };
@@ -137,7 +143,9 @@ impl<T: Element> Fragment<T> {
     ///
     /// As for [`load_aligned`](Self::load_aligned).
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    #[track_caller]
     pub unsafe fn store_aligned(self, to: *mut T) {
+        let _line = trace::line();
         unrolled!(pack < Self::PACKS => {
             let packed: Pack = self.0.0[pack];
             // SAFETY: the same contract.
@@ -158,12 +166,14 @@ impl<T: Element> Fragment<T> {
     ///
     /// There is a source, and each is as `load` needs it.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn reduce(
         sources: impl Source<T>,
         start: u64,
         count: u32,
         op: impl Op<T::Wide>,
     ) -> [T::Wide; FRAGMENT_LEN] {
+        let _line = trace::line();
         let wide = |fragment: Self| Fragment::<T::Wide>::exact(fragment.widen()).0;
         let (mut so_far, mut first) = (Folding::<_, _, Eight>::start(&op, Values::default()), 0);
         while first < sources.count() {

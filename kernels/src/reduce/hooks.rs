@@ -7,7 +7,7 @@ use core::marker::PhantomData;
 use bytemuck::Zeroable;
 
 use crate::arch::pack::Pack;
-use crate::arch::{thread, unrolled};
+use crate::arch::{thread, trace, unrolled};
 use crate::coop::Coop;
 use crate::memory::operand::{Destination, Source};
 use crate::reduce::core_loop::work::{At, Work};
@@ -74,6 +74,7 @@ impl<W, O, B, A> Hooks<W, O, B, A> {
 /// is a source only if their elements have one size. A hook does not synchronise, and touches no
 /// other element of a destination than its own.
 #[inline(always)]
+#[track_caller]
 pub unsafe fn lsa_reduce_map_copy<T: Element, U: Element>(
     coop: impl Coop,
     sources: impl Source<T>,
@@ -81,6 +82,7 @@ pub unsafe fn lsa_reduce_map_copy<T: Element, U: Element>(
     hooks: Hooks<T::Wide, impl Op<T::Wide>, impl Fn(T::Wide, u32, u64) -> T::Wide, impl Fn(T::Wide, u64) -> U::Wide>,
     count: impl Count,
 ) {
+    let _line = trace::line();
     // SAFETY: the same contract.
     unsafe { Turn::ALONE.reduce_map_copy(coop, sources, destinations, hooks, count) }
 }
@@ -92,6 +94,7 @@ impl Turn {
     ///
     /// As for that and for [`reduce_copy`](Self::reduce_copy).
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn reduce_map_copy<T: Element, U: Element, C: Coop, B, A>(
         self,
         coop: C,
@@ -103,6 +106,7 @@ impl Turn {
         B: Fn(T::Wide, u32, u64) -> T::Wide,
         A: Fn(T::Wide, u64) -> U::Wide,
     {
+        let _line = trace::line();
         let work = Hooked::<U, _>(hooks, PhantomData);
         // SAFETY: the same contract.
         unsafe {

@@ -1,5 +1,6 @@
 //! The primitives: NCCL's fifteen names. They differ in the operands they accept, and share one loop.
 
+use crate::arch::trace;
 use crate::coop::Coop;
 use crate::memory::multimem::{Multimem, MultimemCopy, MultimemSum};
 use crate::memory::operand::{Destination, Source};
@@ -21,6 +22,7 @@ macro_rules! primitives {
         /// The [contract of the primitives](crate#the-contract-of-the-primitives).
         #[doc(alias = $alias)]
         #[inline(always)]
+        #[track_caller]
         pub unsafe fn $name<T: $element>(
             coop: impl Coop,
             source: $source,
@@ -28,6 +30,7 @@ macro_rules! primitives {
             $($op: $op_type,)?
             count: impl Count,
         ) {
+            let _line = trace::line();
             // SAFETY: the same contract.
             unsafe { run::<T, _, _, _, _>(coop, Turn::ALONE, source, destination, primitives!(@work $($op)?), count) }
         }

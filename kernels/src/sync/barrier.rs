@@ -10,7 +10,7 @@
 //! | `2N + k` | the multimem arrivals | every rank, through the switch |
 //! | `3N + kn + j` | the last epoch that rank `j` arrived at | rank `j` |
 
-use crate::arch::{memory, thread};
+use crate::arch::{memory, thread, trace};
 use crate::coop::{Block, Coop};
 use crate::fault::{self, FaultKind, Timeout};
 use crate::memory::comm::DevComm;
@@ -18,7 +18,7 @@ use crate::memory::comm::DevComm;
 use crate::memory::switch;
 use crate::memory::team::Team;
 use crate::sync::call_check::{self, NOBODY};
-use crate::sync::deadline::Deadline;
+use crate::sync::deadline::await_count;
 use crate::sync::handshake;
 use crate::sync::overlap::await_earlier_kernels;
 use crate::{abi, checks};
@@ -52,7 +52,9 @@ impl<C: Coop> LsaBarrier<C> {
     /// - One group per rank has `index` open at a time.
     /// - Each `arrive` is followed by one `wait` before the next `arrive` or the drop.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn open(coop: C, comm: &DevComm, index: u32) -> Self {
+        let _line = trace::line();
         // SAFETY: the same contract.
         unsafe { Self::start(coop, comm, comm.lsa_team(), index, false) }
     }
@@ -65,7 +67,9 @@ impl<C: Coop> LsaBarrier<C> {
     ///
     /// As for [`open`](Self::open). A rank uses an index with the same team every time.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn open_for(coop: C, comm: &DevComm, team: Team, index: u32) -> Self {
+        let _line = trace::line();
         // SAFETY: the same contract.
         unsafe { Self::start(coop, comm, team, index, false) }
     }
@@ -78,7 +82,9 @@ impl<C: Coop> LsaBarrier<C> {
     /// As for [`open`](Self::open). `comm` has a multicast group.
     #[cfg(not(symfuse_lacks = "multimem"))]
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn open_multimem(coop: C, comm: &DevComm, index: u32) -> Self {
+        let _line = trace::line();
         // SAFETY: the same contract.
         unsafe { Self::start(coop, comm, comm.lsa_team(), index, true) }
     }
@@ -91,7 +97,9 @@ impl<C: Coop> LsaBarrier<C> {
     ///
     /// As for [`open`](Self::open). Every thread of the kernel makes the call, before it touches global memory.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn meet_peers(coop: C, comm: &DevComm) -> Result<Self, Timeout> {
+        let _line = trace::line();
         // SAFETY: the same contract.
         unsafe {
             await_earlier_kernels(comm);
@@ -112,7 +120,9 @@ impl<C: Coop> LsaBarrier<C> {
     ///
     /// This thread has called [`await_earlier_kernels`], and the block waits only for this barrier's peers.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn around(mut self, work: impl FnOnce()) -> Result<(), Timeout> {
+        let _line = trace::line();
         self.meet_and_overlap()?;
         work();
         self.sync()
@@ -135,6 +145,7 @@ impl<C: Coop> LsaBarrier<C> {
             && checks::require(!multimem || comm.multicast_base != 0, FaultKind::NoMultimem, [0u32; 2])
             && team.is_reachable(comm.resources.lsa_rank, comm.resources.lsa_size)
         {
+            trace::claim(comm.saved_epoch(index, multimem), "barrier", index, coop.thread_rank());
             // SAFETY: `comm` is live, and the index is in range.
             unsafe {
                 barrier.epoch = memory::load_bits(comm.saved_epoch(index, multimem), 4) as u32;
@@ -147,7 +158,9 @@ impl<C: Coop> LsaBarrier<C> {
 
     /// Waits for all ranks. What any of their groups wrote before it, all can read after it.
     #[inline(always)]
+    #[track_caller]
     pub fn sync(&mut self) -> Result<(), Timeout> {
+        let _line = trace::line();
         self.arrive();
         self.wait()
     }
@@ -155,7 +168,9 @@ impl<C: Coop> LsaBarrier<C> {
     /// Waits until every peer's group has come here, which shows that its earlier kernels have ended.
     /// It publishes nothing, so at the start of a kernel it does a [`sync`](Self::sync)'s work without its fence.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    #[track_caller]
     pub fn meet(&mut self) -> Result<(), Timeout> {
+        let _line = trace::line();
         if !call_check::is_signed(&self.comm) {
             self.arrive_relaxed();
             return self.wait();
@@ -179,38 +194,46 @@ impl<C: Coop> LsaBarrier<C> {
                 );
             !self.coop.sync_all(have_come)
         };
-        self.order_aliases();
+        DevComm(self.comm).order_aliases();
         if self.failed { Err(Timeout) } else { Ok(()) }
     }
 
     /// The first half of [`sync`](Self::sync): publishes the group's earlier accesses and tells the peers.
     #[inline(always)]
+    #[track_caller]
     pub fn arrive(&mut self) {
+        let _line = trace::line();
         self.signal::<true>();
     }
 
     /// Tells the peers without publishing anything, which saves a fence.
     #[inline(always)]
+    #[track_caller]
     pub fn arrive_relaxed(&mut self) {
+        let _line = trace::line();
         self.signal::<false>();
     }
 
     /// The second half of [`sync`](Self::sync): waits for every peer's arrival, and sees what it published.
     #[inline(always)]
+    #[track_caller]
     pub fn wait(&mut self) -> Result<(), Timeout> {
+        let _line = trace::line();
         self.await_peers::<true>()
     }
 
     /// Waits for every peer's arrival, without a promise to see what it published.
     #[inline(always)]
+    #[track_caller]
     pub fn wait_relaxed(&mut self) -> Result<(), Timeout> {
+        let _line = trace::line();
         self.await_peers::<false>()
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn signal<const RELEASE: bool>(&mut self) {
         if RELEASE {
-            self.order_aliases();
+            DevComm(self.comm).order_aliases();
         }
         // SAFETY: the whole group is here, by the contract of `open`.
         unsafe { self.coop.sync() };
@@ -268,18 +291,9 @@ impl<C: Coop> LsaBarrier<C> {
         self.failed = !unsafe { self.coop.sync_all(arrived) };
         self.epoch = target;
         if ACQUIRE {
-            self.order_aliases();
+            DevComm(self.comm).order_aliases();
         }
         if self.failed { Err(Timeout) } else { Ok(()) }
-    }
-
-    /// Either kind of barrier may stand between accesses through the switch and ordinary ones.
-    #[inline(always)]
-    fn order_aliases(&self) {
-        #[cfg(not(symfuse_lacks = "multimem"))]
-        if self.comm.multicast_base != 0 {
-            switch::alias_fence();
-        }
     }
 
     /// Visits this thread's share of the peers, by LSA rank, starting after this rank.
@@ -319,26 +333,17 @@ impl<C: Coop> LsaBarrier<C> {
     /// Polls until `word` reaches `target`. It is that of `peer`, or [`NOBODY`]'s if it counts all ranks.
     #[inline(always)]
     fn poll<const ACQUIRE: bool>(&self, word: u64, target: u32, peer: u32) -> bool {
-        let mut deadline = Deadline::default();
-        loop {
-            thread::keep_rolled();
-            // SAFETY: the word is in this rank's resource window.
-            let seen = unsafe { memory::load_flag::<ACQUIRE>(word) };
-            // Epochs wrap, and a peer may be a round ahead.
-            if seen.wrapping_sub(target) as i32 >= 0 {
-                return true;
+        // SAFETY: the word is in this rank's resource window, and `comm` is live. Only a rank's first fault is recorded.
+        unsafe {
+            let lacking = await_count::<ACQUIRE>(&self.comm, word, target, peer);
+            if lacking != 0 {
+                let (kind, who) = match peer {
+                    NOBODY => (FaultKind::MultimemTimeout, lacking),
+                    _ => (FaultKind::Timeout, self.comm.world_rank_of(peer)),
+                };
+                fault::raise_to(self.comm.fault_sink, kind, [who.into(), self.index.into()]);
             }
-            // SAFETY: `comm` is live. Only a rank's first fault is recorded.
-            unsafe {
-                if deadline.has_passed(&self.comm, peer) {
-                    let (kind, who) = match peer {
-                        NOBODY => (FaultKind::MultimemTimeout, target.wrapping_sub(seen)),
-                        _ => (FaultKind::Timeout, self.comm.world_rank_of(peer)),
-                    };
-                    fault::raise_to(self.comm.fault_sink, kind, [who.into(), self.index.into()]);
-                    return false;
-                }
-            }
+            lacking == 0
         }
     }
 

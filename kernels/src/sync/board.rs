@@ -8,15 +8,15 @@ use bytemuck::Pod;
 
 use crate::abi::{self, PACKET_BYTES};
 use crate::arch::pack::{from_word, into_word};
-use crate::arch::{memory, thread};
+use crate::arch::{memory, thread, trace};
 use crate::coop::{Block, Coop};
 use crate::fault::{self, FaultKind, Timeout};
 use crate::memory::comm::DevComm;
 use crate::sync::call_check::NOBODY;
 use crate::sync::deadline::Deadline;
+use crate::sync::grid::{TURN, share_of_turn};
 
 const POSTED: u64 = 1 << 32;
-const TURN: u32 = 1 << 31;
 
 /// This rank's notice board: slots that are empty at the start of a kernel, in which any thread can
 /// post up to 8 bytes for any other. That takes one trip to memory, where a grid-wide sync takes three.
@@ -38,9 +38,10 @@ impl Board {
     /// - Every thread of the grid makes the call once.
     /// - All blocks can run at the same time, and no other kernel is using this board.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    #[track_caller]
     pub unsafe fn open(&DevComm(comm): &DevComm) -> Self {
-        let block = Block::this();
-        let share = if block.index() == 0 { TURN - (block.count() - 1) } else { 1 };
+        let _line = trace::line();
+        let (block, share) = (Block::this(), share_of_turn());
         // SAFETY: a communicator with slots has the counter, the whole block is here, and nobody uses the other bank.
         unsafe {
             let asks = block.thread_rank() == 0 && comm.board_slots > 0;
@@ -61,7 +62,9 @@ impl Board {
 
     /// Fills a slot. Each may be filled once in a kernel.
     #[inline(always)]
+    #[track_caller]
     pub fn post<V: Pod>(&self, slot: u32, value: V) {
+        let _line = trace::line();
         if self.has(slot) {
             let word = into_word(value);
             // SAFETY: the slot exists.
@@ -75,7 +78,9 @@ impl Board {
     ///
     /// [`Timeout`], on this thread alone. [`Coop::all_ok`] lets a group agree on the outcome.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    #[track_caller]
     pub fn read<V: Pod>(&self, slot: u32) -> Result<V, Timeout> {
+        let _line = trace::line();
         let mut deadline = Deadline::default();
         if !self.has(slot) {
             return Err(Timeout);

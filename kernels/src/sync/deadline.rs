@@ -9,8 +9,9 @@ use crate::arch::{memory, thread};
 use crate::fault;
 use crate::sync::call_check::{self, NOBODY};
 
-/// The clock and the fault flag cost more than a poll, so they are read only this often.
-const POLLS_PER_LOOK: u32 = if cfg!(target_arch = "nvptx64") { 256 } else { 8 };
+/// The clock and the fault flag cost more than a poll, so they are read only this often. The simulator has
+/// a thread poll again only after a change, or a long while.
+const POLLS_PER_LOOK: u32 = if cfg!(target_arch = "nvptx64") { 256 } else { 1 };
 /// An abort and the peers' calls are further away still. These are a few milliseconds.
 const POLLS_PER_LONG_LOOK: u32 = 16 * POLLS_PER_LOOK;
 
@@ -61,6 +62,26 @@ impl Deadline {
                 memory::store_word(waiting, waited >> abi::WAIT_UNIT_BITS << 32 | u64::from(rank));
             }
             fault::recorded_kind(comm.fault_sink) != 0 || is_first_word && call_check::will_never_come(comm, missing)
+        }
+    }
+}
+
+/// Polls until the count at `word`, which `sender` or [`NOBODY`] in particular raises, reaches `target`. Tells how much
+/// it lacks at the deadline, or else zero.
+#[inline(always)]
+pub unsafe fn await_count<const ACQUIRE: bool>(comm: &abi::DevComm, word: u64, target: u32, sender: u32) -> u32 {
+    let mut deadline = Deadline::default();
+    loop {
+        thread::keep_rolled();
+        // SAFETY: the caller's word is valid.
+        let seen = unsafe { memory::load_flag::<ACQUIRE>(word) };
+        // Counts wrap, and a sender may be ahead.
+        if seen.wrapping_sub(target) as i32 >= 0 {
+            return 0;
+        }
+        // SAFETY: the same contract.
+        if unsafe { deadline.has_passed(comm, sender) } {
+            return target.wrapping_sub(seen);
         }
     }
 }

@@ -3,7 +3,7 @@
 use core::mem::offset_of;
 
 use crate::abi::{self, ABORTED, FATAL, Status};
-use crate::arch::{memory, thread};
+use crate::arch::{memory, thread, trace};
 use crate::coop::{Block, Coop};
 use crate::fault::{self, Timeout};
 use crate::memory::comm::DevComm;
@@ -21,7 +21,9 @@ const REPORT_NS: u64 = 5_000_000_000;
 ///
 /// `output` is valid for `count` elements on this rank, and no peer takes it for an input any more.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
+#[track_caller]
 pub unsafe fn poison<T: bytemuck::Pod>(coop: impl Coop, output: *mut T, count: u64) {
+    let _line = trace::line();
     let (start, end) = (output as u64, output as u64 + count * size_of::<T>() as u64);
     let mut word = start / 8 * 8 + 8 * u64::from(coop.thread_rank());
     // SAFETY: every store is aligned, and inside the caller's range.

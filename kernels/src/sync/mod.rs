@@ -6,8 +6,10 @@ pub mod call_check;
 mod deadline;
 mod diagnosis;
 pub mod failure;
+pub mod grid;
 mod handshake;
 pub mod mailbox;
 #[cfg(test)]
 mod models;
 pub mod overlap;
+pub mod signal;

@@ -1,6 +1,6 @@
 //! Starting a kernel while the one before it still runs, which hides the launch's latency.
 
-use crate::arch::thread;
+use crate::arch::{thread, trace};
 use crate::coop::Block;
 use crate::memory::comm::DevComm;
 
@@ -15,7 +15,9 @@ use crate::memory::comm::DevComm;
 /// Every thread of the kernel makes the call, before it touches global memory or opens a barrier or a mailbox.
 #[doc(alias = "cudaGridDependencySynchronize")]
 #[inline(always)]
+#[track_caller]
 pub unsafe fn await_earlier_kernels(comm: &DevComm) {
+    let _line = trace::line();
     let is_small = Block::this().count() <= comm.0.small_grid;
     thread::await_earlier_kernels();
     // The next kernel holds its place while it waits, and a peer that shares the GPU may still need one.

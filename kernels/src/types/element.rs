@@ -38,6 +38,13 @@ pub trait Element: Registers + Send + Sync {
     fn to_wide(self) -> Self::Wide {
         from_word(Self::widen(Pack::splat(into_word(self), Self::BYTES))[0].first(8))
     }
+
+    /// `wide`, rounded to nearest even; fp8 saturates. On a GPU this and [`to_wide`](Self::to_wide) are the hardware's
+    /// conversions, where those of `half` and `float8` take dozens of instructions.
+    #[inline(always)]
+    fn from_wide(wide: Self::Wide) -> Self {
+        from_word(Self::narrow([Pack::splat(into_word(wide), Self::Wide::BYTES); 4]).first(8))
+    }
 }
 
 /// How a pack of one element type sits in registers. It also seals [`Element`].

@@ -6,6 +6,7 @@ mod info;
 mod probe;
 #[cfg(feature = "cli-ptx")]
 mod ptx;
+mod sanitize;
 
 use std::io;
 use std::path::PathBuf;
@@ -35,9 +36,15 @@ enum Command {
     /// Write the PTX and the headers for CUDA programs
     #[cfg(feature = "cli-ptx")]
     Ptx(ptx::Args),
+    /// Run Cargo so that the CPU back end checks the kernels' raw pointer accesses too
+    Sanitize(sanitize::Args),
 }
 
 fn main() -> ExitCode {
+    if sanitize::is_wrapper() {
+        console::complain(format_args!("{:#}", sanitize::wrap_rustc(std::env::args_os().skip(1))));
+        return ExitCode::FAILURE;
+    }
     let matches = Cli::command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let options = cli.nccl.into_iter().fold(Options::new(), Options::nccl_library);
@@ -46,6 +53,7 @@ fn main() -> ExitCode {
         Command::Info => info::run(options),
         #[cfg(feature = "cli-ptx")]
         Command::Ptx(args) => ptx::run(&args),
+        Command::Sanitize(args) => sanitize::run(&args),
     };
     // A reader such as `head` has seen all it wants.
     let unwritten = console::failure().filter(|error| error.kind() != io::ErrorKind::BrokenPipe);

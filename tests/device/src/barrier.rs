@@ -29,6 +29,8 @@ pub unsafe fn rounds<C: Coop>(
         }
         barrier.arrive();
         barrier.wait_relaxed()?;
+        fence(Order::Acquire, Scope::System);
+        coop.sync();
     }
     Ok(())
 }

@@ -20,6 +20,8 @@ pub mod misuse;
 pub mod multimem;
 #[cfg(any(not(target_arch = "nvptx64"), feature = "lsa", feature = "multimem"))]
 pub mod overloads;
+#[cfg(any(not(target_arch = "nvptx64"), feature = "toolbox"))]
+pub mod toolbox;
 
 use bytemuck::{Pod, Zeroable};
 use symfuse_kernels::{DevComm, MulticastPtr, MultimemHandle, SymPtr, Team, Window, abi};

@@ -6,6 +6,8 @@ mod device;
 mod operations;
 mod robustness;
 mod runtime;
+mod simulator;
+mod toolbox;
 
 use std::process::ExitCode;
 
@@ -20,5 +22,7 @@ fn main() -> ExitCode {
     operations::register(&mut suite);
     robustness::register(&mut suite);
     runtime::register(&mut suite);
+    simulator::register(&mut suite);
+    toolbox::register(&mut suite);
     suite.run()
 }

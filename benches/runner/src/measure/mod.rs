@@ -4,3 +4,4 @@ pub mod collectives;
 mod nccl;
 mod pattern;
 pub mod primitives;
+pub mod signals;

@@ -7,7 +7,7 @@ mod primitives;
 pub use plots::draw;
 
 use crate::cases::Layout;
-use crate::results::Results;
+use crate::results::{Results, SignalTrip};
 
 pub fn tables(results: &Results) -> String {
     let parts = [
@@ -15,8 +15,18 @@ pub fn tables(results: &Results) -> String {
         results.has(Layout::Aligned).then(|| primitives::inlined(results)),
         results.has(Layout::Medium).then(|| primitives::linked(results)),
         (!results.collectives.is_empty()).then(|| collectives::all_reduce(results) + &collectives::all(results)),
+        (!results.signals.is_empty()).then(|| signals(&results.signals)),
     ];
     parts.into_iter().flatten().collect::<String>().replace("NaN", "N/A")
+}
+
+fn signals(trips: &[SignalTrip]) -> String {
+    let row = |SignalTrip { is_set, symfuse, atomic_ref }: &SignalTrip| {
+        let calls = if *is_set { "`set`, `wait_for`" } else { "`add`, `take`" };
+        format!("| {calls} | {:.3} | {:.3} |\n", symfuse.median, atomic_ref.median)
+    };
+    let head = "\n## Signals\n\n| One way, in µs | symfuse | `cuda::atomic_ref` |\n|---|---|---|\n";
+    trips.iter().map(row).fold(head.to_owned(), |table, row| table + &row)
 }
 
 #[cfg(test)]

@@ -11,12 +11,13 @@ use symfuse_kernels::{FENCED, FaultKind, TO_ALL};
 use syn::{Fields, Item, Type, parse_quote};
 
 /// Each struct's file and name. cbindgen knows no modules, and so cannot be given whole crates.
-pub const STRUCTS: [(&str, &str); 10] = [
+pub const STRUCTS: [(&str, &str); 11] = [
     ("kernels/src/abi.rs", "Window"),
     ("kernels/src/memory/window.rs", "SymPtr"),
     ("kernels/src/abi.rs", "FaultRecord"),
     ("kernels/src/abi.rs", "FaultSink"),
     ("kernels/src/abi.rs", "DevComm"),
+    ("kernels/src/sync/signal.rs", "Signal"),
     ("collectives/device/plain/src/transfers.rs", "Pull"),
     ("collectives/device/plain/src/transfers.rs", "Push"),
     ("kernels/src/support/parts.rs", "Parts"),

@@ -4,8 +4,8 @@ use std::process::Command;
 use symfuse_collective_kernels::{Pull, Push};
 use symfuse_fused::rms_norm::Norm;
 use symfuse_fused::scaled_sum::ScaledSum;
-use symfuse_kernels::Parts;
 use symfuse_kernels::abi::{self, DevComm, FaultRecord, FaultSink};
+use symfuse_kernels::{Parts, Signal};
 
 use crate::{headers, in_repository};
 
@@ -46,7 +46,7 @@ fn cpp_has_rusts_sizes() {
     macro_rules! sizes {
         ($($name:ident)*) => { [$((concat!("sizeof(symfuse", stringify!($name), ")"), size_of::<$name>())),*] };
     }
-    let sizes = sizes!(DevComm FaultRecord FaultSink Pull Push Parts ScaledSum Norm);
+    let sizes = sizes!(DevComm FaultRecord FaultSink Signal Pull Push Parts ScaledSum Norm);
     let mailboxes =
         ("symfuseMailboxBytes(5, 3, 96, 7)", (5 * abi::mailbox_bytes(96, 3) + abi::board_bytes(7)) as usize);
     let checks = sizes.into_iter().chain([mailboxes]).map(|(cpp, rust)| format!("static_assert({cpp} == {rust});\n"));

@@ -92,6 +92,14 @@ struct symfuseDevComm {
   uint64_t reserved[8];
 };
 
+// One counter of some [`Signals`]. The host allocates a window of them, with `comm.alloc::<Signal>(n)`.
+struct symfuseSignal {
+  // What has been added to it, or what it was set to. It wraps.
+  uint32_t value;
+  // How much of that its rank has [taken](Signals::take).
+  uint32_t taken;
+};
+
 // A place in a [`Window`], on all ranks at once.
 struct symfuseSymPtr {
   struct symfuseWindow window;

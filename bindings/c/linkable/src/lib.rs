@@ -20,8 +20,9 @@ mod operands;
 pub use loops::Scope;
 
 /// The name and text of each header that goes with the PTX.
-pub const HEADERS: [(&str, &str); 3] = [
+pub const HEADERS: [(&str, &str); 4] = [
     ("symfuse_device.cuh", include_str!("../include/symfuse_device.cuh")),
     ("symfuse_kernels.h", include_str!("../include/symfuse_kernels.h")),
     ("symfuse_parameters.h", include_str!("../include/symfuse_parameters.h")),
+    ("symfuse_signal.cuh", include_str!("../include/symfuse_signal.cuh")),
 ];

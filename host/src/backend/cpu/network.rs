@@ -1,68 +1,74 @@
-//! The emulated NCCL: each rank posts its chunks to those that need them. Unlike NCCL's, a send
-//! ends without its receive.
+//! The emulated NCCL: a kernel of one thread, which posts its rank's chunks to those that need them. Unlike NCCL's,
+//! a send ends without its receive.
 
-use std::collections::{HashMap, VecDeque};
 use std::slice;
-use std::sync::{Condvar, Mutex, PoisonError};
 
 use symfuse_kernels::ReduceOp;
+use symfuse_simulator::{Failure, Launch, Monitor as _, thread};
 
+use super::Cpu;
+use crate::backend::rank::{Device, Network};
 use crate::common::health::Health;
-use crate::common::threads::lock;
-use crate::common::wait::{BETWEEN_LOOKS, Wait};
-use crate::{Properties, Reduction, Transfer};
+use crate::common::wait::Wait;
+use crate::{Properties, Reduction, Result, Stream, Transfer};
 
-#[derive(Default)]
-pub struct Inboxes {
-    /// By sender and receiver.
-    chunks: Mutex<HashMap<[u32; 2], VecDeque<Vec<u8>>>>,
-    delivered: Condvar,
-}
-
-impl Inboxes {
-    /// # Safety
-    ///
-    /// The transfers' buffers have their lengths.
-    pub unsafe fn run(&self, transfers: &[Transfer], own: &Properties, health: &Health) -> Result<(), String> {
-        // A rank that has failed still takes part in the others' transfers, which tell them so.
-        let transfers = || transfers.iter().filter(|transfer| !transfer.is_message() || health.check().is_ok());
-        for (transfer, send) in transfers().filter_map(|transfer| Some((transfer, transfer.send?))) {
-            for (index, peer) in ranks(transfer, own, transfer.receiver) {
-                let start = send + if transfer.scatters { index * transfer.bytes } else { 0 };
-                // SAFETY: the same contract.
-                let chunk = unsafe { bytes_at(start, transfer.bytes as usize) }.to_vec();
-                lock(&self.chunks).entry([own.rank, peer]).or_default().push_back(scaled(chunk, transfer.reduction));
-                self.delivered.notify_all();
-            }
-        }
-        for (transfer, recv) in transfers().filter_map(|transfer| Some((transfer, transfer.recv?))) {
-            let senders = ranks(transfer, own, transfer.sender);
-            let chunks = senders.map(|(_, peer)| self.receive([peer, own.rank], transfer.bytes, health));
-            let chunks = chunks.collect::<Result<Vec<_>, _>>()?;
-            let result = transfer.reduction.map_or_else(|| chunks.concat(), |by| by.op.fold_bytes(by.element, &chunks));
+impl Network for Cpu {
+    unsafe fn transfer(&self, transfers: &[(Transfer, Option<Stream<'_>>)]) -> Result<()> {
+        let (monitor, properties) = (self.monitor.clone(), self.properties()?);
+        let transfers = Vec::from_iter(transfers.iter().map(|&(transfer, _)| transfer));
+        let body = move || {
             // SAFETY: the same contract.
-            unsafe { (recv as *mut u8).copy_from_nonoverlapping(result.as_ptr(), result.len()) };
-        }
+            let outcome = unsafe { run(&transfers, &properties, &monitor.health) };
+            outcome.unwrap_or_else(|failure| monitor.fail(Failure::Other(failure)));
+        };
+        self.launch_on(None, Launch::of_one_thread("NCCL", Box::new(body)));
         Ok(())
     }
+}
 
-    fn receive(&self, route @ [sender, receiver]: [u32; 2], bytes: u64, health: &Health) -> Result<Vec<u8>, String> {
-        let (wait, mut chunks) = (Wait::new(health.timeout), lock(&self.chunks));
-        while chunks.get(&route).is_none_or(VecDeque::is_empty)
-            && wait.waited() < health.timeout
-            && health.check().is_ok()
-        {
-            chunks = self.delivered.wait_timeout(chunks, BETWEEN_LOOKS).unwrap_or_else(PoisonError::into_inner).0;
-            health.tell_long_wait(wait.waited(), sender);
+/// # Safety
+///
+/// The transfers' buffers have their lengths.
+unsafe fn run(transfers: &[Transfer], own: &Properties, health: &Health) -> Result<(), String> {
+    // A rank that has failed still takes part in the others' transfers, which tell them so.
+    let transfers = || transfers.iter().filter(|transfer| !transfer.is_message() || health.check().is_ok());
+    for (transfer, send) in transfers().filter_map(|transfer| Some((transfer, transfer.send?))) {
+        for (index, peer) in ranks(transfer, own, transfer.receiver) {
+            let start = send + if transfer.scatters { index * transfer.bytes } else { 0 };
+            thread::admit(start, transfer.bytes, false);
+            // SAFETY: the same contract.
+            let chunk = unsafe { bytes_at(start, transfer.bytes as usize) }.to_vec();
+            thread::send(peer, scaled(chunk, transfer.reduction));
         }
-        match chunks.get_mut(&route).and_then(VecDeque::pop_front) {
-            Some(chunk) if chunk.len() as u64 == bytes => Ok(chunk),
-            Some(chunk) => Err(format!(
-                "rank {sender} sent {} bytes and rank {receiver} receives {bytes}; they must match",
-                chunk.len()
-            )),
-            None => Err(format!("rank {sender} sent rank {receiver} nothing in time; give every receive its send")),
+    }
+    for (transfer, recv) in transfers().filter_map(|transfer| Some((transfer, transfer.recv?))) {
+        let chunks = ranks(transfer, own, transfer.sender).map(|(_, peer)| receive(peer, transfer.bytes, health));
+        let chunks = chunks.collect::<Result<Vec<_>, _>>()?;
+        let result = transfer.reduction.map_or_else(|| chunks.concat(), |by| by.op.fold_bytes(by.element, &chunks));
+        thread::admit(recv, result.len() as u64, true);
+        // SAFETY: the same contract.
+        unsafe { (recv as *mut u8).copy_from_nonoverlapping(result.as_ptr(), result.len()) };
+    }
+    Ok(())
+}
+
+fn receive(sender: u32, bytes: u64, health: &Health) -> Result<Vec<u8>, String> {
+    let (wait, receiver) = (Wait::new(health.timeout), health.rank);
+    loop {
+        match thread::receive(sender) {
+            Some(chunk) if chunk.len() as u64 == bytes => return Ok(chunk),
+            Some(chunk) => {
+                let sent = chunk.len();
+                return Err(format!(
+                    "rank {sender} sent {sent} bytes and rank {receiver} receives {bytes}; they must match"
+                ));
+            }
+            None if wait.waited() >= health.timeout || health.check().is_err() => {
+                return Err(format!("rank {sender} sent rank {receiver} nothing in time; give every receive its send"));
+            }
+            None => health.tell_long_wait(wait.waited(), sender),
         }
+        thread::relax();
     }
 }
 

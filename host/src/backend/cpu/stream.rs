@@ -1,147 +1,149 @@
-//! A simulated rank's stream: a thread that runs its launches in order.
+//! A simulated rank's streams, and their graphs.
 
-use std::mem::offset_of;
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use symfuse_kernels::abi::{FaultSink, RankState, Status, WATCHED};
-use symfuse_simulator::{Launch, Machine, Simulator};
+use symfuse_simulator::{Job, Launch, STREAMS};
 
-use super::memory::{Extent, FlatRange, STRIDE};
-use crate::backend::rank::Body;
-use crate::common::health::Health;
-use crate::common::threads::{lock, spawn};
-use crate::{Error, Grid, Result, Traffic};
+use super::Cpu;
+use super::memory::{Extent, FlatRange};
+use crate::backend::rank::{OwnedStream, Recording, Streams};
+use crate::common::threads::lock;
+use crate::{Error, Result, Stream, require};
 
 /// A launch waits while this many launches and replays are queued, as it does for a GPU's shorter queue.
 const QUEUE_LENGTH: usize = 4096;
 
-/// Work for the stream's thread that is no kernel.
-pub type Chore = Box<dyn Fn(&Health) -> Result<(), String> + Send + Sync>;
-
-pub enum Job {
-    Kernel(Grid, Body),
-    Chore(Chore),
-}
-
-/// One place in the queue.
-struct Work {
-    jobs: Arc<[Job]>,
-    /// All the memory that the jobs may touch.
-    windows: Vec<Arc<Extent>>,
-    /// Its drop tells of the work's end.
-    _done: Option<mpsc::Sender<()>>,
-}
-
-/// What the stream's thread shares with the host.
-pub struct Shared {
-    /// A [`RankState`], which kernels write through raw addresses.
-    state: [AtomicU64; size_of::<RankState>() / 8],
-    pub health: Arc<Health>,
-    pub traffic: Mutex<Traffic>,
-    unfinished: AtomicUsize,
-    pub memory: Arc<FlatRange>,
-    pub node_size: u32,
-}
-
-impl Shared {
-    pub fn state_address(&self) -> u64 {
-        self.state.as_ptr() as u64
-    }
-
-    /// Where the memory of the node's first rank starts. Kernels reach no other node's.
-    pub fn node_base(&self) -> u64 {
-        self.memory.flat_base() + u64::from(self.health.rank - self.health.rank % self.node_size) * STRIDE
-    }
-
-    fn serve(&self, queue: Receiver<Work>) {
-        let mut simulator = Simulator::default();
-        for work in queue {
-            let machine = self.machine(&work.windows);
-            for job in &*work.jobs {
-                let outcome = match job {
-                    Job::Kernel(grid, body) => self.run_kernel(&mut simulator, &machine, *grid, body),
-                    Job::Chore(chore) => chore(&self.health),
-                };
-                outcome.unwrap_or_else(|failure| self.fail(failure));
-            }
-            self.unfinished.fetch_sub(1, Ordering::Relaxed);
-        }
-    }
-
-    fn machine(&self, windows: &[Arc<Extent>]) -> Machine {
-        let private = [(self.state_address(), size_of::<RankState>()), (self.health.address(), size_of::<Status>())];
-        Machine {
-            rank: (self.health.rank % self.node_size).into(),
-            ranks: self.node_size.into(),
-            flat_base: self.node_base(),
-            stride: STRIDE,
-            windows: windows.iter().map(|window| window.range.clone()).collect(),
-            private: private.map(|(start, bytes)| start..start + bytes as u64).into(),
-            fault_sink: self.state_address(),
-        }
-    }
-
-    fn run_kernel(&self, simulator: &mut Simulator, machine: &Machine, grid: Grid, body: &Body) -> Result<(), String> {
-        let Grid { blocks, threads, shared_bytes, .. } = grid;
-        let launch = Launch { machine, grid: blocks, block: threads, shared_bytes, body, traffic: Default::default() };
-        let outcome = simulator.run(&launch);
-        let mut traffic = lock(&self.traffic);
-        traffic.loaded += launch.traffic.loaded.get();
-        traffic.stored += launch.traffic.stored.get();
-        traffic.trips += launch.traffic.trips.get();
-        outcome
-    }
-
-    /// As after a kernel's own fault, the later ones send nothing and wait for nobody.
-    fn fail(&self, failure: String) {
-        self.health.fail(Error::Simulator(failure));
-        let failed = self.state_address() + offset_of!(RankState, sink.failed) as u64;
-        // SAFETY: the flag is in `state`, and only this thread's kernels use it.
-        unsafe { AtomicU32::from_ptr(failed as *mut u32) }.store(1, Ordering::Relaxed);
-    }
-}
-
-#[derive(Clone)]
+#[derive(Default)]
 pub struct Queue {
-    queue: SyncSender<Work>,
-    pub shared: Arc<Shared>,
+    unfinished: Mutex<usize>,
+    has_room: Condvar,
+    capture: Mutex<Option<Capture>>,
+    side_streams: Mutex<Vec<u32>>,
 }
 
-impl Queue {
-    /// The thread ends when the last clone is gone and the queue is empty. Each launch holds all
-    /// the memory it may touch, so nobody needs to wait for that.
-    pub fn spawn(memory: Arc<FlatRange>, rank: u32, node_size: u32, timeout: Duration) -> Result<Self> {
-        let health = Arc::new(Health::in_ordinary_memory(rank, timeout));
-        let sink = FaultSink { failed: 0, flags: WATCHED, record: health.address() };
-        let state: [u64; _] = bytemuck::must_cast(RankState { sink, ..bytemuck::Zeroable::zeroed() });
-        let (state, traffic, unfinished) = (state.map(AtomicU64::new), Mutex::default(), AtomicUsize::new(0));
-        let shared = Arc::new(Shared { state, health, traffic, unfinished, memory, node_size });
-        let ((queue, work), served) = (mpsc::sync_channel(QUEUE_LENGTH), shared.clone());
-        spawn(&format!("symfuse rank {rank}"), move || served.serve(work))?;
-        Ok(Self { queue, shared })
+#[derive(Default)]
+struct Capture {
+    jobs: Vec<Job>,
+    /// The side streams that have been drawn into it, and whether each has work that is not joined.
+    forks: Vec<(u32, bool)>,
+}
+
+impl Capture {
+    /// Gives the job back if its stream is not being captured.
+    fn add(&mut self, job: Job) -> Option<Job> {
+        let (stream, is_open) = match job {
+            Job::Launch { stream, .. } => (stream, true),
+            Job::Join { waiter: 0, awaited } => (awaited, false),
+            Job::Join { waiter, .. } => {
+                self.forks.retain(|fork| fork.0 != waiter);
+                self.forks.push((waiter, false));
+                (waiter, false)
+            }
+        };
+        match self.forks.iter_mut().find(|fork| fork.0 == stream) {
+            Some(fork) => fork.1 = is_open,
+            None if stream != 0 => return Some(job),
+            None => {}
+        }
+        self.jobs.push(job);
+        None
+    }
+}
+
+/// One place in the queue. It holds all the memory that its jobs may touch, so nobody needs to wait for them.
+struct Lease {
+    queue: Arc<Queue>,
+    _memory: (Vec<Arc<Extent>>, Arc<FlatRange>),
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        *lock(&self.queue.unfinished) -= 1;
+        self.queue.has_room.notify_one();
+    }
+}
+
+/// Only side streams have other numbers than zero, since [`Streams::check_stream`] refuses the program's.
+fn number(stream: Option<Stream<'_>>) -> u32 {
+    stream.map_or(0, |stream| stream.handle().addr() as u32)
+}
+
+impl Cpu {
+    pub(super) fn launch_on(&self, stream: Option<Stream<'_>>, launch: Launch) {
+        self.enqueue(Job::Launch { stream: number(stream), launch });
     }
 
-    pub fn enqueue(&self, jobs: Arc<[Job]>) -> Result<()> {
-        self.send(Work { jobs, windows: self.shared.memory.live(), _done: None })
+    fn enqueue(&self, job: Job) {
+        let uncaptured = match &mut *lock(&self.queue.capture) {
+            Some(capture) => capture.add(job),
+            None => Some(job),
+        };
+        uncaptured.into_iter().for_each(|job| self.submit(Arc::new([job])));
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.shared.unfinished.load(Ordering::Relaxed) == 0
+    fn submit(&self, jobs: Arc<[Job]>) {
+        let room = self.queue.has_room.wait_while(lock(&self.queue.unfinished), |count| *count >= QUEUE_LENGTH);
+        *room.unwrap_or_else(PoisonError::into_inner) += 1;
+        let lease = Lease { queue: self.queue.clone(), _memory: (self.memory.live(), self.memory.clone()) };
+        self.memory.simulator.enqueue(self.rank(), jobs, Arc::new(lease));
+    }
+}
+
+impl Recording for (Cpu, Arc<[Job]>) {
+    fn replay(&mut self) -> Result<()> {
+        self.0.submit(self.1.clone());
+        Ok(())
+    }
+}
+
+struct Side(Cpu, u32);
+
+impl OwnedStream for Side {
+    fn stream(&self) -> Stream<'_> {
+        Stream::Raw(self.1 as usize)
+    }
+}
+
+impl Drop for Side {
+    fn drop(&mut self) {
+        let mut streams = lock(&self.0.queue.side_streams);
+        streams.retain(|&stream| stream != self.1);
+        self.0.memory.simulator.count_streams(self.0.rank(), 1 + streams.len() as u32);
+    }
+}
+
+impl Streams for Cpu {
+    fn new_stream(&self) -> Result<Box<dyn OwnedStream>> {
+        let mut streams = lock(&self.queue.side_streams);
+        let too_many = || Error::Simulator(format!("a rank has at most {STREAMS} streams; drop some"));
+        let free = (1..STREAMS).find(|stream| !streams.contains(stream)).ok_or_else(too_many)?;
+        streams.push(free);
+        self.memory.simulator.count_streams(self.rank(), 1 + streams.len() as u32);
+        Ok(Box::new(Side(self.clone(), free)))
     }
 
-    pub fn synchronize(&self) -> Result<()> {
-        let (done, wait) = mpsc::channel();
-        self.send(Work { jobs: Arc::default(), windows: Vec::new(), _done: Some(done) })?;
-        // The only thing that can happen to the channel is that it closes.
-        let _ = wait.recv();
+    fn join_streams(&self, streams: [Option<Stream<'_>>; 2]) -> Result<()> {
+        let [waiter, awaited] = streams.map(number);
+        self.enqueue(Job::Join { waiter, awaited });
         Ok(())
     }
 
-    fn send(&self, work: Work) -> Result<()> {
-        self.shared.unfinished.fetch_add(1, Ordering::Relaxed);
-        self.queue.send(work).map_err(|_| Error::Simulator("the rank's thread has ended".to_owned()))
+    fn capture(&self, record: Box<dyn FnOnce() -> Result<()> + '_>) -> Result<Box<dyn Recording>> {
+        *lock(&self.queue.capture) = Some(Capture::default());
+        let recorded = record();
+        let Capture { jobs, forks } = lock(&self.queue.capture).take().unwrap_or_default();
+        recorded?;
+        require!(forks.iter().all(|fork| !fork.1), "a side stream has work at the end of `capture`; `join` it there");
+        Ok(Box::new((self.clone(), Arc::<[Job]>::from(jobs))))
+    }
+
+    fn is_idle(&self) -> bool {
+        *lock(&self.queue.unfinished) == 0
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        require!(lock(&self.queue.capture).is_none(), "cannot wait for the stream during `capture`; only launch there");
+        self.memory.simulator.synchronize(self.rank(), 0);
+        Ok(())
     }
 }

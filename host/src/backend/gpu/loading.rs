@@ -66,6 +66,10 @@ impl Entry for Loaded {
         Some(self.module.max_threads)
     }
 
+    fn max_shared_bytes(&self) -> u32 {
+        self.module.max_shared_bytes
+    }
+
     fn resident_blocks(&self, threads: u32, shared_bytes: u32) -> Result<u32> {
         let on_each = self.module.blocks_per_multiprocessor(threads, shared_bytes)?;
         Ok(on_each * self.gpu.member().info.multiprocessors / self.gpu.sharing().ranks())

@@ -9,7 +9,7 @@ use super::Gpu;
 use super::cuda::capture::{Open, Relaxed};
 use super::cuda::graph::Graph;
 use super::cuda::stream::{PER_THREAD, green_part};
-use crate::backend::rank::{Recording, Streams};
+use crate::backend::rank::{OwnedStream, Recording, Streams};
 use crate::backend::stream::Entered;
 use crate::common::threads::lock;
 use crate::{Error, Result, Stream, require};
@@ -72,7 +72,22 @@ impl Gpu {
     }
 }
 
+impl OwnedStream for Arc<CudaStream> {
+    fn stream(&self) -> Stream<'_> {
+        self.into()
+    }
+}
+
 impl Streams for Gpu {
+    fn new_stream(&self) -> Result<Box<dyn OwnedStream>> {
+        let (_context, _mode) = (self.enter()?, Relaxed::begin()?);
+        Ok(Box::new(self.context().new_stream()?))
+    }
+
+    fn settle(&self) -> Result<()> {
+        self.settled_stream().map(drop)
+    }
+
     fn enter(&self) -> Result<Entered> {
         let mut entered = Entered::anywhere()?;
         entered.0.take_if(|callers| *callers == self.context().cu_ctx());
@@ -130,7 +145,7 @@ impl Streams for Gpu {
     }
 
     /// A stream that has joined a capture stays in it until its end.
-    fn side_stream(&self, main: Option<Stream<'_>>) -> Result<Option<Stream<'_>>> {
+    fn copy_stream(&self, main: Option<Stream<'_>>) -> Result<Option<Stream<'_>>> {
         let Some(side) = self.sharing().copy_stream.as_ref().map(Stream::from) else { return Ok(None) };
         let Some(joined) = Open::on(side)? else { return Ok(Some(side)) };
         Ok(self.on(main, Open::on)?.filter(|open| open.id == joined.id).map(|_| side))

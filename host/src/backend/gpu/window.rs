@@ -12,7 +12,7 @@ use super::Gpu;
 use super::cuda::capture::Relaxed;
 use super::cuda::memory::{Mapping, read_on};
 use super::member::Resource;
-use crate::backend::rank::{Memory, Rank, Registration, Resources};
+use crate::backend::rank::{Label, Memory, Origin, Rank, Registration, Resources};
 use crate::nccl::layout::DevCommFields;
 use crate::{Error, Properties, Requirements, Result, Stream, Version, require};
 
@@ -31,11 +31,16 @@ impl Drop for Lease {
 }
 
 impl Memory for Gpu {
-    fn alloc_window(&self, rank: &Rank, bytes: u64) -> Result<Registration> {
+    fn alloc_window(&self, rank: &Rank, bytes: u64, _: Label) -> Result<Registration> {
         let _mode = Relaxed::begin()?;
         let (lease, address) = rank.set_up("alloc").all_succeed(self.alloc_zeroed(bytes))?;
         // SAFETY: the lease frees the memory only after the window.
         unsafe { self.register_in(lease, rank, address, bytes) }
+    }
+
+    fn alloc_plain(&self, bytes: u64, _: Label) -> Result<Registration> {
+        let _mode = Relaxed::begin()?;
+        self.alloc_zeroed(bytes).map(|(lease, address)| Registration::plain(address, bytes, Box::new(lease)))
     }
 
     unsafe fn register_window(&self, rank: &Rank, address: u64, bytes: u64) -> Result<Registration> {
@@ -98,12 +103,12 @@ impl Memory for Gpu {
         self.on(stream, |stream| self.check_range(name, addresses, stream))
     }
 
-    unsafe fn read(&self, address: u64, data: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, address: u64, data: &mut [u8], _: Origin) -> Result<()> {
         // SAFETY: the same contract.
         unsafe { read_on(&self.stream(), address, data) }
     }
 
-    unsafe fn write(&self, address: u64, data: &[u8]) -> Result<()> {
+    unsafe fn write(&self, address: u64, data: &[u8], _: Origin) -> Result<()> {
         let (stream, _mode) = (self.stream(), Relaxed::begin()?);
         stream.context().bind_to_thread()?;
         // SAFETY: the same contract, and the copy ends before the borrow does.

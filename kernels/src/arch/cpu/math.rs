@@ -1,5 +1,7 @@
 //! Floating-point arithmetic and conversions that give the GPU's bits, NaNs included.
 
+use core::convert::identity;
+
 use half::{bf16, f16};
 
 const NAN_16: u16 = 0x7fff;
@@ -95,4 +97,31 @@ pub fn sqrt_f32(value: f32) -> f32 {
 
 pub fn mul_add_f32(a: f32, b: f32, c: f32) -> f32 {
     canonical(a.mul_add(b, c))
+}
+
+/// What the GPU's `.ftz` does to an operand or a result.
+pub fn flushed(value: f32) -> f32 {
+    if value.is_subnormal() { 0f32.copysign(value) } else { value }
+}
+
+macro_rules! unary {
+    ($($name:ident = $around:ident($function:expr);)*) => {$(
+        pub fn $name(x: f32) -> f32 {
+            canonical($around($function(f64::from($around(x))) as f32))
+        }
+    )*};
+}
+
+unary! {
+    round_f32 = identity(f64::round_ties_even);
+    floor_f32 = identity(f64::floor);
+    ceil_f32 = identity(f64::ceil);
+    trunc_f32 = identity(f64::trunc);
+    fast_exp2 = flushed(libm::exp2);
+    fast_log2 = flushed(libm::log2);
+    fast_tanh = identity(libm::tanh);
+    fast_rsqrt = flushed(|x: f64| x.sqrt().recip());
+    fast_recip = flushed(f64::recip);
+    fast_sin = flushed(libm::sin);
+    fast_cos = flushed(libm::cos);
 }

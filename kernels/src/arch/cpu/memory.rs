@@ -1,82 +1,90 @@
-//! Loads and stores that stop the kernel where the hardware would fault, and count remote bytes.
+//! Loads and stores, which the simulator makes, checks and counts.
 
-use core::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
-
-use symfuse_simulator::Access;
-use symfuse_simulator::thread::{admit, count_fence};
+use bytemuck::{Pod, must_cast};
+use symfuse_simulator::thread::{self, Strong};
+use symfuse_simulator::{Access, Order, Scope};
 
 use crate::arch::pack::{PACK_BYTES, Pack};
 
 pub unsafe fn load_pack<const GLOBAL: bool>(address: u64) -> Pack {
-    admit(address, PACK_BYTES, Access::Load);
-    // SAFETY: admitted, and the caller rules out races.
-    unsafe { (address as *const Pack).read() }
+    must_cast(thread::load(address, PACK_BYTES))
 }
 
 pub unsafe fn store_pack<const GLOBAL: bool>(address: u64, pack: Pack) {
-    admit(address, PACK_BYTES, Access::Store);
-    // SAFETY: admitted, and the caller rules out races.
-    unsafe { (address as *mut Pack).write(pack) }
+    // SAFETY: the same contract.
+    unsafe { thread::store(address, PACK_BYTES, must_cast(pack)) }
 }
 
 pub unsafe fn load_bits(address: u64, bytes: u64) -> u64 {
-    admit(address, bytes, Access::Load);
-    let mut bits = [0; 8];
-    // SAFETY: admitted, at most 8 bytes, and the caller rules out races.
-    unsafe { (address as *const u8).copy_to_nonoverlapping(bits.as_mut_ptr(), bytes as usize) };
-    u64::from_le_bytes(bits)
+    thread::load(address, bytes) as u64
 }
 
 pub unsafe fn store_bits(address: u64, bytes: u64, bits: u64) {
-    admit(address, bytes, Access::Store);
-    // SAFETY: admitted, at most 8 bytes, and the caller rules out races.
-    unsafe { (address as *mut u8).copy_from_nonoverlapping(bits.to_le_bytes().as_ptr(), bytes as usize) }
+    // SAFETY: the same contract.
+    unsafe { thread::store(address, bytes, bits.into()) }
 }
 
-type Packet = [AtomicU64; 2];
+pub unsafe fn load_value<T: Pod>(address: u64) -> T {
+    let (mut value, step) = (T::zeroed(), align_of::<T>().min(16));
+    for (at, piece) in (address..).step_by(step).zip(bytemuck::bytes_of_mut(&mut value).chunks_mut(step)) {
+        piece.copy_from_slice(&thread::load(at, step as u64).to_le_bytes()[..step]);
+    }
+    value
+}
 
-/// A flag, a word or a packet.
-fn atomic<'launch, A>(address: u64, access: Access) -> &'launch A {
-    admit(address, size_of::<A>() as u64, access);
-    // SAFETY: admitted memory outlives the launch, and these are only accessed atomically.
-    unsafe { &*(address as *const A) }
+pub unsafe fn store_value<T: Pod>(address: u64, value: T) {
+    let (mut bits, step) = ([0; 16], align_of::<T>().min(16));
+    for (at, piece) in (address..).step_by(step).zip(bytemuck::bytes_of(&value).chunks(step)) {
+        bits[..step].copy_from_slice(piece);
+        // SAFETY: the same contract.
+        unsafe { thread::store(at, step as u64, u128::from_le_bytes(bits)) };
+    }
+}
+
+/// A flag, a word or half a packet.
+fn strong(address: u64, bytes: u64, acquires: bool) -> Strong {
+    Strong { address, bytes, order: Order { acquires, releases: false }, scope: Scope::System }
 }
 
 pub unsafe fn load_flag<const ACQUIRE: bool>(address: u64) -> u32 {
-    atomic::<AtomicU32>(address, Access::Poll).load(if ACQUIRE { Ordering::Acquire } else { Ordering::Relaxed })
+    strong(address, 4, ACQUIRE).load(Access::Poll) as u32
 }
 
 pub unsafe fn store_flag(address: u64, value: u32) {
-    atomic::<AtomicU32>(address, Access::Store).store(value, Ordering::Relaxed);
+    // SAFETY: the same contract.
+    unsafe { strong(address, 4, false).store(value.into()) }
 }
 
 pub unsafe fn add_to_flag(address: u64, value: u32) -> u32 {
-    atomic::<AtomicU32>(address, Access::Store).fetch_add(value, Ordering::Relaxed)
+    // SAFETY: the same contract.
+    unsafe { strong(address, 4, false).update(&|old, _| Some(old + u64::from(value))) as u32 }
 }
 
 pub unsafe fn load_word(address: u64) -> u64 {
-    atomic::<AtomicU64>(address, Access::Poll).load(Ordering::Acquire)
+    strong(address, 8, true).load(Access::Poll)
 }
 
 pub unsafe fn peek_word(address: u64) -> u64 {
-    atomic::<AtomicU64>(address, Access::Peek).load(Ordering::Relaxed)
+    strong(address, 8, false).load(Access::Peek)
 }
 
 pub unsafe fn store_word(address: u64, value: u64) {
-    atomic::<AtomicU64>(address, Access::Store).store(value, Ordering::Relaxed);
+    // SAFETY: the same contract.
+    unsafe { strong(address, 8, false).store(value) }
 }
 
 pub fn release_fence() {
-    count_fence();
-    fence(Ordering::AcqRel);
+    thread::fence(Order { acquires: true, releases: true }, Scope::System, false);
 }
 
 pub unsafe fn load_packet(address: u64) -> [u64; 2] {
-    atomic::<Packet>(address, Access::Poll).each_ref().map(|half| half.load(Ordering::Relaxed))
+    [address, address + 8].map(|half| strong(half, 8, false).load(Access::Poll))
 }
 
-pub unsafe fn store_packet(address: u64, halves: [u64; 2]) {
-    for (half, bits) in atomic::<Packet>(address, Access::Store).iter().zip(halves) {
-        half.store(bits, Ordering::Relaxed);
+pub unsafe fn store_packet(address: u64, [low, high]: [u64; 2]) {
+    // SAFETY: the same contract.
+    unsafe {
+        store_word(address, low);
+        store_word(address + 8, high);
     }
 }

@@ -10,7 +10,7 @@ use std::vec::Vec;
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU64, fence};
 
-pub use crate::arch::cpu::memory::{add_to_flag, load_pack, store_pack};
+pub use crate::arch::cpu::memory::{add_to_flag, load_pack, load_value, store_pack, store_value};
 
 /// The fault sink is below this. It stays zero, and is no part of the protocols.
 pub const FIRST_ADDRESS: u64 = 1 << 32;

@@ -74,3 +74,5 @@ pub fn now_ns() -> u64 {
 pub fn relax() {
     loom::thread::yield_now();
 }
+
+pub fn await_earlier_kernels() {}

@@ -19,6 +19,18 @@ instructions! {
     pub fn min_bf16x2(a: u32, b: u32) -> c: u32 = "min.bf16x2 {c}, {a}, {b};";
     pub fn max_bf16x2(a: u32, b: u32) -> c: u32 = "max.bf16x2 {c}, {a}, {b};";
 
+    pub fn round_f32(x: f32) -> y: f32 = "cvt.rni.f32.f32 {y}, {x};";
+    pub fn floor_f32(x: f32) -> y: f32 = "cvt.rmi.f32.f32 {y}, {x};";
+    pub fn ceil_f32(x: f32) -> y: f32 = "cvt.rpi.f32.f32 {y}, {x};";
+    pub fn trunc_f32(x: f32) -> y: f32 = "cvt.rzi.f32.f32 {y}, {x};";
+    pub fn fast_exp2(x: f32) -> y: f32 = "ex2.approx.ftz.f32 {y}, {x};";
+    pub fn fast_log2(x: f32) -> y: f32 = "lg2.approx.ftz.f32 {y}, {x};";
+    pub fn fast_tanh(x: f32) -> y: f32 = "tanh.approx.f32 {y}, {x};";
+    pub fn fast_rsqrt(x: f32) -> y: f32 = "rsqrt.approx.ftz.f32 {y}, {x};";
+    pub fn fast_recip(x: f32) -> y: f32 = "rcp.approx.ftz.f32 {y}, {x};";
+    pub fn fast_sin(x: f32) -> y: f32 = "sin.approx.ftz.f32 {y}, {x};";
+    pub fn fast_cos(x: f32) -> y: f32 = "cos.approx.ftz.f32 {y}, {x};";
+
     pub fn widen_f16x2(pair: u32) -> [low, high]: [f32; 2] =
         "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {pair}; cvt.f32.f16 {low}, l; cvt.f32.f16 {high}, h; }}";
     pub fn narrow_f16x2([low, high]: [f32; 2]) -> pair: u32 = "cvt.rn.f16x2.f32 {pair}, {high}, {low};";

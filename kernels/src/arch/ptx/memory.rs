@@ -79,6 +79,18 @@ pub unsafe fn store_bits(address: u64, bytes: u64, bits: u64) {
 }
 
 #[inline(always)]
+pub unsafe fn load_value<T: bytemuck::Pod>(address: u64) -> T {
+    // SAFETY: the caller's address is valid and aligned.
+    unsafe { (address as *const T).read() }
+}
+
+#[inline(always)]
+pub unsafe fn store_value<T: bytemuck::Pod>(address: u64, value: T) {
+    // SAFETY: the caller's address is valid and aligned.
+    unsafe { (address as *mut T).write(value) }
+}
+
+#[inline(always)]
 pub unsafe fn load_flag<const ACQUIRE: bool>(address: u64) -> u32 {
     // SAFETY: the same contract.
     unsafe { if ACQUIRE { acquire_flag(address) } else { peek_flag(address) } }

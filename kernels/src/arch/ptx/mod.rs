@@ -2,6 +2,7 @@
 //!
 //! `core::sync::atomic` is never used here: the NVPTX back end drops orders and scopes from it.
 
+pub mod atomic;
 #[cfg(not(symfuse_lacks = "bulk_copy"))]
 pub mod bulk;
 pub mod math;

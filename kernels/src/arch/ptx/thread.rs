@@ -5,7 +5,13 @@ use core::arch::{asm, global_asm};
 use super::instructions;
 
 // Only kernels that use them are given these. The builder drops the first by its name if none does.
-global_asm!(".extern .shared .align 16 .b8 symfuse_shared[];", ".shared .align 16 .b8 symfuse_warp_slots[256];");
+global_asm!(
+    ".extern .shared .align 16 .b8 symfuse_shared[];",
+    ".shared .align 16 .b8 symfuse_warp_slots[256];",
+    ".shared .align 16 .b8 symfuse_thread_slots[8192];",
+);
+
+pub use self::shared as raw_shared;
 
 macro_rules! special_registers {
     ($($name:ident = $register:literal;)*) => {$(
@@ -35,6 +41,9 @@ instructions! {
     options(pure, nomem, nostack);
     /// The shared memory that the launch asked for.
     pub fn shared() -> address: u64 = "cvta.shared.u64 {address}, symfuse_shared;";
+    pub fn shared_bytes() -> bytes: u32 = "mov.u32 {bytes}, %dynamic_smem_size;";
+    /// Eight bytes for each thread of the block.
+    pub fn thread_slots() -> address: u64 = "cvta.shared.u64 {address}, symfuse_thread_slots;";
     /// Eight bytes for each warp of the block.
     pub fn warp_slots() -> address: u64 = "cvta.shared.u64 {address}, symfuse_warp_slots;";
 
@@ -118,6 +127,31 @@ pub unsafe fn vote_lanes(mask: u32, vote: bool) -> bool {
     }
 }
 
+/// The lanes in `mask` that voted `true`.
+#[inline(always)]
+pub unsafe fn ballot(mask: u32, vote: bool) -> u32 {
+    let mut votes = u32::from(vote);
+    // SAFETY: the caller brings all the lanes here.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; vote.sync.ballot.b32 {0}, p, {1}; }}",
+            inout(reg32) votes, in(reg32) mask,
+            options(nostack),
+        );
+    }
+    votes
+}
+
+/// A zero follows `line`.
+#[inline(always)]
+pub unsafe fn print(line: &str) {
+    unsafe extern "C" {
+        fn vprintf(format: *const u8, arguments: *const *const u8) -> i32;
+    }
+    // SAFETY: the format takes one string.
+    unsafe { vprintf(c"%s\n".as_ptr().cast(), &line.as_ptr()) };
+}
+
 /// The `value` of lane `from`, which is in `mask`.
 #[inline(always)]
 pub unsafe fn shuffle(mask: u32, mut value: u32, from: u32) -> u32 {
@@ -192,7 +226,6 @@ pub fn exit() -> ! {
     unsafe { asm!("exit;", options(noreturn, nostack)) }
 }
 
-#[cfg(symfuse_builder)]
 #[inline(always)]
 pub fn exit_after_panic() -> ! {
     // SAFETY: ends the thread. The host finds it by the comment, where it must be a trap.

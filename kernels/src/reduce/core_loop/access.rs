@@ -5,7 +5,8 @@ use core::marker::PhantomData;
 use bytemuck::must_cast;
 
 use crate::arch::pack::{PACK_BYTES, Pack};
-use crate::arch::{thread, unrolled};
+use crate::arch::unroll::inlined;
+use crate::arch::{thread, trace, unrolled};
 use crate::coop::Coop;
 use crate::memory::pointer::{Load, Pointer, Store};
 use crate::types::element::Element;
@@ -118,13 +119,22 @@ impl Access for Skewed {
     unsafe fn load(source: impl Load, offset: u64) -> [Pack; 2] {
         let skew = skew(source, offset);
         let below = offset.wrapping_sub(skew.into());
-        // SAFETY: the body's margins keep both packs in the caller's range.
-        unsafe {
-            [
-                source.load_pack(below),
-                if skew == 0 { Pack::default() } else { source.load_pack(below.wrapping_add(PACK_BYTES)) },
-            ]
-        }
+        // In place, the neighbouring threads may be storing to the bytes that are dropped.
+        let mut load = inlined(
+            #[inline(always)]
+            |(at, kept)| {
+                // SAFETY: the body's margins keep both packs in the caller's range.
+                trace::keeping(
+                    kept,
+                    #[inline(always)]
+                    || unsafe { source.load_pack(at) },
+                )
+            },
+        );
+        [
+            load((below, skew.into()..PACK_BYTES)),
+            if skew == 0 { Pack::default() } else { load((below.wrapping_add(PACK_BYTES), 0..skew.into())) },
+        ]
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@ use super::work::Plain;
 use super::{Call, Turn};
 
 use crate::arch::bulk::Stages;
-use crate::arch::{STAGE_BYTES, STAGES, thread};
+use crate::arch::{STAGE_BYTES, STAGES, thread, trace};
 use crate::coop::Coop;
 use crate::memory::operand::Destination;
 use crate::memory::pointer::Pointer;
@@ -26,12 +26,14 @@ use crate::types::op::Sum;
 /// The [contract of the primitives](crate#the-contract-of-the-primitives). All pointers
 /// are to global memory, and one group of a block makes this call at a time.
 #[inline(always)]
+#[track_caller]
 pub unsafe fn lsa_bulk_copy<T: Element>(
     coop: impl Coop,
     source: *const T,
     destination: impl Destination<T>,
     count: impl Count,
 ) {
+    let _line = trace::line();
     let call = Call::new(coop.unroll::<8>(), Turn::ALONE, source, destination, Plain(Sum));
     let Some(cut) = call.cut(count.widen()) else { return };
     // SAFETY: the edges and the body share out the caller's range.

@@ -21,7 +21,7 @@ use self::access::{Aligned, Interleaved};
 use self::erased::{ErasedOperand, Typed};
 use self::work::{Plain, Work};
 use crate::arch::pack::PACK_BYTES;
-use crate::arch::thread;
+use crate::arch::{thread, trace};
 use crate::coop::{Block, Coop};
 use crate::fault::{self, FaultKind};
 use crate::memory::comm::DevComm;
@@ -77,6 +77,7 @@ impl Turn {
     /// as one. They have one size and unroll, each index below `of` occurs once, and their pointers agree
     /// modulo 256 bytes, as those into one window do on all ranks.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn reduce_copy<T: Element>(
         self,
         coop: impl Coop,
@@ -85,6 +86,7 @@ impl Turn {
         op: impl Op<T>,
         count: impl Count,
     ) {
+        let _line = trace::line();
         // SAFETY: the same contract.
         unsafe { run(coop, self, sources, destinations, Plain(op), count) }
     }

@@ -9,8 +9,8 @@ mod words;
 
 use self::lane::Lane;
 use self::words::{WORD_BYTES, Words};
-use crate::arch::thread;
 use crate::arch::unroll::inlined;
+use crate::arch::{thread, trace};
 use crate::coop::Coop;
 use crate::fault::{self, FaultKind, Timeout};
 use crate::memory::comm::DevComm;
@@ -106,6 +106,7 @@ impl<C: Coop> Mailbox<C> {
     ///
     /// The [contract of the primitives](crate#the-contract-of-the-primitives).
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn all_reduce<T: Element>(
         &mut self,
         shots: Shots,
@@ -114,6 +115,7 @@ impl<C: Coop> Mailbox<C> {
         op: impl Op<T>,
         count: impl Count,
     ) -> Result<(), Timeout> {
+        let _line = trace::line();
         let flow = |shots| Flow { shots, step: 0 };
         // SAFETY: the same contract.
         unsafe {
@@ -133,6 +135,7 @@ impl<C: Coop> Mailbox<C> {
     ///
     /// The [contract of the primitives](crate#the-contract-of-the-primitives), with each chunk as a source.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn reduce_scatter<T: Element>(
         &mut self,
         source: *const T,
@@ -141,6 +144,7 @@ impl<C: Coop> Mailbox<C> {
         op: impl Op<T>,
         count: impl Count,
     ) -> Result<(), Timeout> {
+        let _line = trace::line();
         // SAFETY: the same contract.
         unsafe { self.reduce(Flow { shots: 0, step: stride * T::BYTES }, source, destination, op, count) }
     }
@@ -152,6 +156,7 @@ impl<C: Coop> Mailbox<C> {
     ///
     /// As for the call that is chosen. All ranks choose the same.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn reduce<T: Element>(
         &mut self,
         flow: Flow,
@@ -160,6 +165,7 @@ impl<C: Coop> Mailbox<C> {
         op: impl Op<T>,
         count: impl Count,
     ) -> Result<(), Timeout> {
+        let _line = trace::line();
         #[cfg(not(target_arch = "nvptx64"))]
         let (typed, source, destination) =
             (Typed::<T, _>::new(Plain(op)), source.cast::<T::Bits>(), destination.cast());
@@ -218,12 +224,14 @@ impl<C: Coop> Mailbox<C> {
     /// Each side has one pointer per rank, and the
     /// [contract of the primitives](crate#the-contract-of-the-primitives) holds.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn exchange<T: Element>(
         &mut self,
         sources: impl Source<T>,
         destinations: impl Destination<T>,
         count: impl Count,
     ) -> Result<(), Timeout> {
+        let _line = trace::line();
         let ranks = self.comm.resources.lsa_size;
         let one_per_rank =
             |pointers: u32| checks::require(pointers == ranks, FaultKind::PointerCount, [pointers, ranks]);
@@ -269,6 +277,8 @@ impl<C: Coop> Mailbox<C> {
             return Err(Timeout);
         }
         let (ranks, thread) = (thread::opaque_32(comm.resources.lsa_size), self.coop.thread_rank());
+        let own = comm.resources.on_rank(comm.mailbox(self.index, ranks), comm.resources.lsa_rank);
+        trace::claim(own, "mailbox", self.index, thread);
         let row_bytes = |ranks: u32| if shots == Shots::Two { (ranks * WORD_BYTES).max(1) } else { WORD_BYTES };
         let capacity = self.coop.size().min(comm.mailbox_threads) * row_bytes(ranks);
         let mut offset = 0;

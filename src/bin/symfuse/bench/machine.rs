@@ -95,7 +95,7 @@ impl Common {
         let on_cpu = |why: &str| {
             ensure!(self.vs.is_none(), "--vs nccl needs a GPU ({why}); leave it out to run on the CPU back end");
             footprint.fits_the_host([ranks, 1], true)?;
-            Ok(World::cpu(ranks as usize, options)?)
+            Ok(World::cpu(ranks as usize, &options.clone().check_races(false))?)
         };
         if self.backend == "cpu" {
             return on_cpu("--backend is cpu");

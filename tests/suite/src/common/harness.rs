@@ -13,6 +13,7 @@ use symfuse::{Error, Options, Ptx, World, include_ptx};
 pub static BENCHMARK_PTX: Ptx = include_ptx!("benchmarks");
 pub static FUSION_PTX: Ptx = include_ptx!("fusion");
 pub static LSA_PTX: Ptx = include_ptx!("lsa");
+pub static TOOLBOX_PTX: Ptx = include_ptx!("toolbox");
 pub static MULTIMEM_PTX: Ptx = include_ptx!("multimem");
 /// Only the multimem instructions are replaced, by loops over the ranks.
 pub static EMULATED_PTX: Ptx = include_ptx!("emulated");

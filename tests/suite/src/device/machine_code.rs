@@ -32,7 +32,7 @@ pub fn register(suite: &mut Suite) {
     }
 }
 
-fn entry(ptx: Ptx, name: &str) -> String {
+pub fn entry(ptx: Ptx, name: &str) -> String {
     let text = ptx.text("sm_90").unwrap();
     text.split(".visible .entry ").find(|entry| entry.starts_with(&format!("{name}("))).unwrap().to_owned()
 }
@@ -50,7 +50,7 @@ pub fn tool(command: &mut Command) -> Outcome<String> {
 }
 
 /// Assembles one architecture's part, and hands the cubin's path to `then`.
-fn assemble<R>(ptx: Ptx, arch: &str, then: impl FnOnce(&Path) -> Outcome<R>) -> Outcome<R> {
+pub fn assemble<R>(ptx: Ptx, arch: &str, then: impl FnOnce(&Path) -> Outcome<R>) -> Outcome<R> {
     let folder = tempfile::tempdir()?;
     let [source, cubin] = ["kernels.ptx", "kernels.cubin"].map(|name| folder.path().join(name));
     fs::write(&source, ptx.text(arch).unwrap())?;
@@ -67,7 +67,7 @@ type Opcodes = BTreeMap<String, Vec<String>>;
 
 const INSTRUCTION_BYTES: usize = 16;
 
-fn opcode(line: &str) -> Option<String> {
+pub fn opcode(line: &str) -> Option<String> {
     let mut words = line.trim_start().strip_prefix("/*")?.split_once("*/")?.1.split_whitespace();
     words.find(|word| !word.starts_with('@')).map(str::to_owned)
 }

@@ -56,9 +56,10 @@ fn reverse(target: Target, words: u32, shared_bytes: u32) -> Outcome<symfuse::Re
 }
 
 fn each_block_has_its_shared_memory(target: Target) -> Outcome {
-    let right: Vec<_> = (0..3).flat_map(|block| (block * 12_224..(block + 1) * 12_224).rev()).collect();
-    assert_eq!(reverse(target, 12_224, 48_896)??, [right]);
-    assert_error(reverse(target, 1, 48_897)?, &["48897 bytes of shared memory", "48896"]);
+    const WORDS: u32 = (227 << 10) / 4;
+    let right: Vec<_> = (0..3).flat_map(|block| (block * WORDS..(block + 1) * WORDS).rev()).collect();
+    assert_eq!(reverse(target, WORDS, 4 * WORDS)??, [right]);
+    assert_error(reverse(target, 1, 4 * WORDS + 1)?, &["232449 bytes of shared memory", "232448"]);
     Ok(())
 }
 
@@ -114,9 +115,8 @@ fn the_board_is_empty_for_each_kernel(target: Target) -> Outcome {
 }
 
 fn the_board_names_a_bad_slot(target: Target) -> Outcome {
-    for (board, shift, slots, words) in
-        [(4, 4, 1, "slot 4 is not below the board's 4"), (4, 1, 2, "nothing was posted to slot 2")]
-    {
+    let unposted = if target == Target::Cpu { "a deadlock" } else { "nothing was posted to slot 2" };
+    for (board, shift, slots, words) in [(4, 4, 1, "slot 4 is not below the board's 4"), (4, 1, 2, unposted)] {
         let outcome = target.new_world(1, Duration::from_secs(1))?.each(|comm| {
             let (dev_comm, sums) =
                 (comm.device_communicator(Requirements::new(1).board_slots(board))?, comm.alloc::<u64>(1)?);

@@ -49,6 +49,8 @@ pub fn play_child() -> Option<ExitCode> {
         "waiter" => deadlines::wait_for_nobody(),
         "sleeper" => deadlines::be_stopped_in_a_wait(),
         "two GPUs" => mock_driver::load_and_drop(),
+        "greet on the CPU" => crate::toolbox::greet(Target::Cpu),
+        "greet on a GPU" => crate::toolbox::greet(Target::Gpu),
         _ => without_windows(),
     };
     let Err(Stop::Failed(why) | Stop::Skipped(why)) = outcome else { return Some(ExitCode::SUCCESS) };

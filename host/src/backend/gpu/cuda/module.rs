@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{mem, ptr};
 
-use cudarc::driver::sys::{self, CUfunction_attribute, CUjit_option};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUjit_option};
 use cudarc::driver::{CudaContext, CudaStream, result};
 use symfuse_kernels::abi::FAULT_SINK_SYMBOL;
 
@@ -19,6 +19,7 @@ pub(crate) struct Module {
     function: sys::CUfunction,
     context: Arc<CudaContext>,
     pub max_threads: u32,
+    pub max_shared_bytes: u32,
     can_start_early: bool,
     /// The last block's shared bytes and threads asked about in the high half, and the answer in the low half.
     last_residency: AtomicU64,
@@ -43,13 +44,23 @@ impl Module {
             function: ptr::null_mut(),
             context: stream.context().clone(),
             max_threads: 0,
+            max_shared_bytes: 0,
             last_residency: AtomicU64::new(0),
         };
         // SAFETY: the module is live, and `symfuse-kernels` defines the variable as a `u64`.
         unsafe {
             entry.function = result::module::get_function(entry.module, c_string(name.to_owned())?)?;
-            let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
-            entry.max_threads = result::function::get_function_attribute(entry.function, attribute)?.unsigned_abs();
+            let get = |attribute| result::function::get_function_attribute(entry.function, attribute);
+            let most_shared = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            if ptx.uses_shared_memory {
+                let all = entry
+                    .context
+                    .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+                let left = all - get(CUfunction_attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
+                result::function::set_function_attribute(entry.function, most_shared, left)?;
+            }
+            entry.max_shared_bytes = get(most_shared)?.unsigned_abs();
+            entry.max_threads = get(CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?.unsigned_abs();
             if !ptx.uses_variables {
                 return Ok(entry);
             }

@@ -1,5 +1,7 @@
 //! Declaring a kernel once for both back ends.
 
+mod generic;
+
 use crate::fault::Timeout;
 use crate::memory::comm::DevComm;
 use crate::sync::failure;
@@ -18,6 +20,29 @@ use crate::sync::failure;
 ///   make that with `concat!`.
 ///
 /// The [crate's front page](crate) has an example.
+///
+/// # Generic kernels
+///
+/// A kernel may have type and const parameters, each with one bound; a `where` clause can give more, one at a time.
+/// `#[instances(..)]` lists the arguments that are compiled, each a single name or number. The entries are named after
+/// them, such as `scale_bf16_4`. For the host the kernel is a generic function that returns the [`Kernel`].
+///
+/// ```
+/// # use symfuse_kernels::*;
+/// kernel! {
+///     /// Each thread of one block scales `N` elements.
+///     #[instances((f32, 1), (bf16, 4))]
+///     #[max_threads(256)]
+///     pub unsafe fn scale<T: Element<Wide = f32>, const N: u32>(_comm: DevComm, data: SliceMut<T>, factor: f32) {
+///         for index in (0..N).map(|step| Block::this().thread_rank() * N + step) {
+///             // SAFETY: the threads' elements are disjoint.
+///             unsafe { data.write(index, T::from_wide(data.read(index).to_wide() * factor)) }
+///         }
+///     }
+/// }
+///
+/// assert_eq!(scale::<bf16, 4>().name(), "scale_bf16_4");
+/// ```
 #[macro_export]
 macro_rules! kernel {
     (
@@ -46,23 +71,51 @@ macro_rules! kernel {
         $visibility const $name: $crate::Kernel<($($type,)*)> = {
             unsafe fn symfuse_kernel_body($comm: $comm_type $(, $parameter: $type)*) $(-> $result)? $body
 
-            $crate::Kernel::declare($entry, &[$($threads)?], |$comm, ($($parameter,)*)| {
-                $crate::__macros::report_violations();
-                // SAFETY: whoever launches the kernel keeps its contract.
-                unsafe { $crate::__macros::KernelResult::end(symfuse_kernel_body($comm $(, $parameter)*), &$comm) };
-            })
+            $crate::cpu_kernel!($entry, [$($threads)?], symfuse_kernel_body, $comm $(, $parameter)*)
         };
+    };
+    (
+        entry = $_entry:expr;
+        $(#[doc = $doc:expr])*
+        $(#[max_threads($early_threads:expr)])?
+        #[instances($($instance:tt),+ $(,)?)]
+        $(#[max_threads($threads:expr)])?
+        $visibility:vis unsafe fn $name:ident [$($generics:tt)*] $parameters:tt $(-> $result:ty)?
+        $(where [$($bounds:tt)*])? $body:block
+    ) => {
+        $crate::generic_kernel!(@sort [$($generics)*] [] [] [] {
+            $name [$($doc),*] [$($instance)+] [$($early_threads)? $($threads)?] [$visibility] $parameters [$($result)?]
+            [$($($bounds)*)?] $body
+        });
+    };
+    (entry = $_entry:expr; $(#[$($attribute:tt)*])* $visibility:vis unsafe fn $name:ident [$($generics:tt)*] $($rest:tt)*) => {
+        compile_error!("a generic kernel lists its arguments after its doc comment, as in `#[instances(f32, bf16)]`");
     };
     ($(
         $(#[$($attribute:tt)*])*
-        $visibility:vis unsafe fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block
+        $visibility:vis unsafe fn $name:ident $(<$($($word:ident)+ $(: $bound:path)?),+>)?
+        ($($parameters:tt)*) $(-> $result:ty)? $(where $($bounded:ty: $more:path),+ $(,)?)? $body:block
     )*) => {$(
         $crate::kernel! {
             entry = stringify!($name);
             $(#[$($attribute)*])*
-            $visibility unsafe fn $name($($parameters)*) $(-> $result)? $body
+            $visibility unsafe fn $name $([$([$($word)+ $(: $bound)?])+])?
+            ($($parameters)*) $(-> $result)? $(where [$($bounded: $more,)+])? $body
         }
     )*};
+}
+
+/// The [`Kernel`] whose threads call `body` on the CPU back end.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! cpu_kernel {
+    ($entry:expr, [$($threads:expr)?], $body:expr, $comm:ident $(, $parameter:ident)*) => {
+        $crate::Kernel::declare($entry, &[$($threads)?], &[$(stringify!($parameter)),*], |$comm, ($($parameter,)*)| {
+            let _line = $crate::__macros::report_violations();
+            // SAFETY: whoever launches the kernel keeps its contract.
+            unsafe { $crate::__macros::KernelResult::end($body($comm $(, $parameter)*), &$comm) };
+        })
+    };
 }
 
 /// A kernel whose parameters, after the [`DevComm`](crate::DevComm), are the tuple `A`.
@@ -72,14 +125,36 @@ macro_rules! kernel {
 pub struct Kernel<A> {
     name: &'static str,
     max_threads: Option<u32>,
+    parameters: &'static [&'static str],
+    has_entry: bool,
     cpu_entry: unsafe fn(DevComm, A),
 }
 
 #[cfg(not(target_arch = "nvptx64"))]
 impl<A> Kernel<A> {
     #[doc(hidden)]
-    pub const fn declare(name: &'static str, max_threads: &[u32], cpu_entry: unsafe fn(DevComm, A)) -> Self {
-        Self { name, max_threads: max_threads.first().copied(), cpu_entry }
+    pub const fn declare(
+        name: &'static str,
+        max_threads: &[u32],
+        parameters: &'static [&'static str],
+        cpu_entry: unsafe fn(DevComm, A),
+    ) -> Self {
+        Self { name, max_threads: max_threads.first().copied(), parameters, has_entry: true, cpu_entry }
+    }
+
+    #[doc(hidden)]
+    pub const fn with_entry(self, has_entry: bool) -> Self {
+        Self { has_entry, ..self }
+    }
+
+    /// Whether it is compiled for the GPU. A generic kernel is so only for its `#[instances]`.
+    pub const fn has_entry(&self) -> bool {
+        self.has_entry
+    }
+
+    /// The names of its parameters, after the first.
+    pub const fn parameters(&self) -> &'static [&'static str] {
+        self.parameters
     }
 
     #[doc(hidden)]

@@ -1,0 +1,12 @@
+//! What a kernel tells the simulator for its reports.
+
+use core::panic::Location;
+
+pub use symfuse_simulator::thread::{Line, claim, explain_overrun, keeping, note_stray};
+
+/// Has reports name the caller's line until the result is dropped. This crate's own calls keep their caller's.
+#[track_caller]
+pub fn line() -> Line {
+    const LIBRARY: &str = file!().split_at(file!().len() - "arch/cpu/trace.rs".len()).0;
+    Line::enter(Location::caller(), LIBRARY)
+}

@@ -1,0 +1,22 @@
+//! What a kernel tells the simulator for its reports, where there is none.
+
+pub struct Line;
+
+#[inline(always)]
+pub fn line() -> Line {
+    Line
+}
+
+#[inline(always)]
+pub fn claim(_address: u64, _what: &str, _index: u32, _thread_rank: u32) {}
+
+#[inline(always)]
+pub fn note_stray(_base: u64, _address: u64) {}
+
+#[inline(always)]
+pub fn explain_overrun(_base: u64, _offset: u64, _action: &str, _slice: Option<[u64; 2]>) {}
+
+#[inline(always)]
+pub fn keeping<R>(_kept: core::ops::Range<u64>, loads: impl FnOnce() -> R) -> R {
+    loads()
+}
