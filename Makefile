@@ -30,7 +30,9 @@ export PATH := $(CURDIR)/$(CUDA_BIN):$(PATH)
 # The examples that stand outside the workspace, as users' projects do. With its versions, profile and target folder,
 # they reuse what it has built of other people's crates.
 PROJECTS := examples/walkthrough examples/clipped-mean
-in_projects = for project in $(PROJECTS); do \
+# Its tests pass only under the sanitizer.
+SANITIZED := tests/sanitized
+in_projects = for project in $(PROJECTS) $(2); do \
 	(cd $$project && CARGO_TARGET_DIR=$(abspath $(TARGET)) CARGO_PROFILE_DEV_DEBUG=line-tables-only cargo $(1)) || exit; done
 
 # With a GPU, and no NCCL of the user's choice, use one that lets ranks share it.
@@ -49,10 +51,11 @@ run: export SYMFUSE_ARCHS ?= $(or $(GPU_ARCHS),$(if $(wildcard /dev/nvidiactl),,
 run: rust-src $(GPU_SET_UP)
 	cargo run --release --locked --features cli -- bench all-reduce --ranks 4 -b 8 -e 2M -f 8
 
-test: rust-src $(GPU_SET_UP) $(PROJECTS:=/Cargo.lock)
+test: rust-src $(GPU_SET_UP) $(PROJECTS:=/Cargo.lock) $(SANITIZED)/Cargo.lock
 	cargo test --workspace --locked $(COMMAND)
 	cargo test --locked -p symfuse-kernels --features experimental --test experimental
 	$(call in_projects,test)
+	$(TARGET)/debug/symfuse sanitize test --manifest-path $(SANITIZED)/Cargo.toml --target-dir $(abspath $(TARGET))
 
 test-layouts: rust-src cuda-tools $(addprefix .tools/headers/,$(NCCL_SERIES))
 	NCCL_HEADERS=$(CURDIR)/.tools/headers cargo test --workspace --locked $(COMMAND) --lib -- --ignored every_supported_series
@@ -63,10 +66,10 @@ test-install: rust-src $(CUDA_TOOLKIT)/bin/nvcc $(NCCL)/lib/libnccl.so.2
 test-packages: rust-src
 	scripts/test-packages
 
-lint: rust-src .tools/python/bin/mypy $(PROJECTS:=/Cargo.lock)
+lint: rust-src .tools/python/bin/mypy $(PROJECTS:=/Cargo.lock) $(SANITIZED)/Cargo.lock
 	PATH=$(CURDIR)/.tools/python/bin:$$PATH PYTHONPATH=.tools/python scripts/lint
-	$(call in_projects,fmt --all --check)
-	$(call in_projects,clippy --all-targets -- -D warnings)
+	$(call in_projects,fmt --all --check,$(SANITIZED))
+	$(call in_projects,clippy --all-targets -- -D warnings,$(SANITIZED))
 
 install: rust-src
 	cargo build --profile $(PROFILE) --locked $(COMMAND) -p symfuse -p symfuse-capi
@@ -84,7 +87,7 @@ gpu-bundle: release $(FATBINS)
 	cp scripts/run-gpu-bundle gpu-bundle/run
 	@du -sh gpu-bundle
 
-examples/%/Cargo.lock: Cargo.lock
+$(PROJECTS:=/Cargo.lock) $(SANITIZED)/Cargo.lock: Cargo.lock
 	cp $< $@
 
 rust-src:

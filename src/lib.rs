@@ -35,6 +35,8 @@ pub use symfuse_kernels::{
 #[doc = concat!(
     include_str!("../README.md"),
     include_str!("../docs/device-api.md"),
+    include_str!("../docs/toolbox.md"),
+    include_str!("../docs/simulator.md"),
     include_str!("../docs/host-api.md"),
     include_str!("../docs/collectives.md"),
     include_str!("../docs/fused-kernels.md"),

@@ -1,7 +1,7 @@
 //! Puts into LLVM's PTX what rustc cannot say: the architecture, launch bounds and register limits.
 
 use crate::Arch;
-use crate::functions::ENTRY;
+use crate::functions::{ENTRY, pieces};
 
 /// What `kernel!` leaves in the body of an entry that has `#[max_threads]`.
 const BOUND_MARKER: &str = "// symfuse max_threads ";
@@ -19,7 +19,7 @@ pub fn finish(ptx: &str, arch: Arch) -> String {
     let mut lines: Vec<String> = Vec::new();
     let version = if ptx.contains(REGISTERS_MARKER) { REGISTERS_VERSION } else { arch.ptx_version() };
 
-    for line in ptx.lines() {
+    for line in pieces(ptx).map(with_memcmp).flat_map(str::lines) {
         let text = line.trim();
         if text.starts_with(".version ") {
             lines.push(format!(".version {version}"));
@@ -42,6 +42,11 @@ pub fn finish(ptx: &str, arch: Arch) -> String {
     }
     let ptx = lines.join("\n") + "\n";
     if version == REGISTERS_VERSION { keeping_few_registers(&ptx) } else { ptx }
+}
+
+/// `core` compares slices and formats text with a function that it leaves to the C library, and a GPU has none.
+fn with_memcmp<'a>((name, piece): (Option<&str>, &'a str)) -> &'a str {
+    if name == Some("memcmp") && piece.starts_with(".extern ") { include_str!("memcmp.ptx") } else { piece }
 }
 
 /// Gives the last function a directive. The braces of its inner blocks are indented.

@@ -10,7 +10,7 @@ use std::sync::mpsc::Sender;
 use super::{Block, State, Thread};
 use crate::check::{Actor, History, Scope, View};
 use crate::links::Traffic;
-use crate::machine::{Buffer, Failure, Job, Launch, Presence};
+use crate::machine::{Buffer, Condition, Failure, Job, Launch, Presence};
 use crate::memory::SharedMemory;
 
 /// See the [`Simulator`](crate::Simulator)'s methods.
@@ -157,7 +157,9 @@ impl State {
 
     /// Whether no host could start a kernel. Once all have returned, whoever called them could.
     pub(super) fn is_closed(&self) -> bool {
-        !self.gpus.iter().any(Gpu::may_launch) && !self.gpus.iter().all(|gpu| gpu.presence == Presence::Returned)
+        let mut ranks = self.gpus.iter().zip(&self.machine.ranks);
+        !ranks.any(|(gpu, rank)| gpu.may_launch() && rank.monitor.condition() != Condition::Failed)
+            && !self.gpus.iter().all(|gpu| gpu.presence == Presence::Returned)
     }
 
     /// Puts `history` before all that the rank's host does from now on.

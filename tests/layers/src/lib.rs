@@ -19,13 +19,20 @@ const SYMFUSE: Layers = Layers {
         &["builder/ptx"],
         &["builder"],
         &["kernels"],
-        &["collectives/device/*", "bindings/c/linkable", "benches/device", "tests/device", "examples/*kernels"],
+        &[
+            "collectives/device/*",
+            "bindings/c/linkable",
+            "benches/device",
+            "tests/device",
+            "examples/*kernels",
+            "tests/sanitized/kernels",
+        ],
         &["host"],
         &["collectives"],
         &["bindings/c", "bindings/c/cbindgen", "tests/support"],
         &["benches/harness"],
         &["."],
-        &["tests/suite", "tests/layers", "benches/runner", "examples/*"],
+        &["tests/suite", "tests/layers", "tests/sanitized", "benches/runner", "examples/*"],
     ],
     modules: &[
         (

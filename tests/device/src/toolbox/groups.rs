@@ -71,6 +71,7 @@ kernel! {
         kernel_println!("thread {own} of rank {} has {scale:.2} and {:?}", comm.world_team().rank(), [own; 2]);
         if own == 0 {
             kernel_println!("{:é<200}|", "");
+            kernel_println!("{:#?}", Some(own));
         }
     }
 }

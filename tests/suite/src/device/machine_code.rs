@@ -10,7 +10,8 @@ use symfuse::Ptx;
 use symfuse::collectives::{FUSED_PTX, PTX};
 
 use crate::common::harness::{
-    BENCHMARK_PTX, CHECKED_PTX, EMULATED_PTX, EXPERIMENTAL_PTX, FUSION_PTX, LSA_PTX, MULTIMEM_PTX, Outcome, Stop, Suite,
+    BENCHMARK_PTX, CHECKED_PTX, EMULATED_PTX, EXPERIMENTAL_PTX, FUSION_PTX, LSA_PTX, MULTIMEM_PTX, Outcome, Stop,
+    Suite, TOOLBOX_PTX,
 };
 
 pub fn register(suite: &mut Suite) {
@@ -144,7 +145,7 @@ fn multimem_has_its_forms(arch: &'static str) -> Outcome {
 }
 
 fn test_kernels_assemble() -> Outcome {
-    let builds = [FUSED_PTX, LSA_PTX, MULTIMEM_PTX, EMULATED_PTX, CHECKED_PTX, EXPERIMENTAL_PTX];
+    let builds = [FUSED_PTX, LSA_PTX, MULTIMEM_PTX, EMULATED_PTX, CHECKED_PTX, EXPERIMENTAL_PTX, TOOLBOX_PTX];
     builds.into_iter().try_for_each(|ptx| ptx.archs().try_for_each(|arch| assemble(ptx, arch, |_| Ok(()))))
 }
 

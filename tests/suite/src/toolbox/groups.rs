@@ -106,6 +106,16 @@ fn a_kernel_prints(target: Target) -> Outcome {
     let mut lines = Vec::from_iter(output.lines().filter(|line| !line.starts_with("NCCL")));
     lines.sort_unstable();
     let cut_off = "é".repeat(127);
-    assert_eq!(lines, ["thread 0 of rank 0 has 0.12 and [0, 0]", "thread 1 of rank 0 has 0.12 and [1, 1]", &cut_off]);
+    assert_eq!(
+        lines,
+        [
+            "    0,",
+            ")",
+            "Some(",
+            "thread 0 of rank 0 has 0.12 and [0, 0]",
+            "thread 1 of rank 0 has 0.12 and [1, 1]",
+            &cut_off
+        ]
+    );
     Ok(())
 }
