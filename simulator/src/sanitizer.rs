@@ -12,19 +12,19 @@ use crate::links::Access;
 use crate::run::current::{is_in_kernel, with};
 use crate::thread::{Strong, admit, fence, is_simulated};
 
-/// Defines a hook whose body also gets its return address, as a fourth argument.
+/// Defines a hook of up to five arguments, whose body also gets its return address. A `_` stands for each that it lacks.
 macro_rules! hook {
-    ($name:expr, |$a:tt: $a_type:ty, $b:tt: $b_type:ty, $c:tt: $c_type:ty, $caller:tt| -> $result:ty $body:block) => {
+    ($name:expr, |$($argument:tt: $type:ty),*; [$($unused:tt)*]; $caller:tt| -> $result:ty $body:block) => {
         const _: () = {
-            unsafe extern "C" fn body($a: $a_type, $b: $b_type, $c: $c_type, $caller: usize) -> $result $body
+            unsafe extern "C" fn body($($argument: $type,)* $($unused: usize,)* $caller: usize) -> $result $body
 
             #[unsafe(naked)]
             #[unsafe(export_name = $name)]
             unsafe extern "C" fn entry() {
                 #[cfg(target_arch = "x86_64")]
-                naked_asm!("mov rcx, [rsp]", "jmp {}", sym body);
+                naked_asm!("mov r9, [rsp]", "jmp {}", sym body);
                 #[cfg(target_arch = "aarch64")]
-                naked_asm!("mov x3, x30", "b {}", sym body);
+                naked_asm!("mov x5, x30", "b {}", sym body);
             }
         };
     };
@@ -62,7 +62,7 @@ macro_rules! accesses {
         accesses!($kind, $is_write, $is_volatile: 1 2 4 8 16);
     )*};
     ($kind:literal, $is_write:literal, $is_volatile:literal: $($bytes:literal)*) => {$(
-        hook!(concat!("__tsan_", $kind, $bytes), |address: u64, _: u64, _: u64, caller| -> () {
+        hook!(concat!("__tsan_", $kind, $bytes), |address: u64; [_ _ _ _]; caller| -> () {
             raw(address, $bytes, $is_write, $is_volatile, caller)
         });
     )*};
@@ -81,7 +81,7 @@ accesses! {
 
 macro_rules! copies {
     ($($name:literal)*) => {$(
-        hook!($name, |to: *mut c_void, from: *const c_void, bytes: usize, caller| -> *mut c_void {
+        hook!($name, |to: *mut c_void, from: *const c_void, bytes: usize; [_ _]; caller| -> *mut c_void {
             raw(from as u64, bytes as u64, false, false, caller);
             raw(to as u64, bytes as u64, true, false, caller);
             // SAFETY: the caller's contract is that of this function.
@@ -92,35 +92,51 @@ macro_rules! copies {
 
 copies!("__tsan_memcpy" "__tsan_memmove");
 
-hook!("__tsan_memset", |to: *mut c_void, byte: i32, bytes: usize, caller| -> *mut c_void {
+hook!("__tsan_memset", |to: *mut c_void, byte: i32, bytes: usize; [_ _]; caller| -> *mut c_void {
     raw(to as u64, bytes as u64, true, false, caller);
     // SAFETY: the caller's contract is that of this function.
     unsafe { libc::memset(to, byte, bytes) }
 });
 
-/// The builder refuses a kernel with a read-modify-write, so those are the host's, and are only carried out.
 macro_rules! atomics {
     ($($bits:literal $type:ty, $cell:ty;)*) => {$(
-        hook!(concat!("__tsan_atomic", $bits, "_load"), |cell: &$cell, order: u32, _: u64, caller| -> $type {
+        hook!(concat!("__tsan_atomic", $bits, "_load"), |cell: &$cell, order: u32; [_ _ _]; caller| -> $type {
             let access = strong(cell.as_ptr() as u64, $bits / 8, order);
             checking(access.address, caller, || access.load(Access::Poll) as $type).unwrap_or_else(|| cell.load(SeqCst))
         });
-        hook!(concat!("__tsan_atomic", $bits, "_store"), |cell: &$cell, value: $type, order: u32, caller| -> () {
+        hook!(concat!("__tsan_atomic", $bits, "_store"), |cell: &$cell, value: $type, order: u32; [_ _]; caller| -> () {
             let access = strong(cell.as_ptr() as u64, $bits / 8, order);
             // SAFETY: an atomic may be written.
-            checking(access.address, caller, || unsafe { access.store(value.into()) }).unwrap_or_else(|| cell.store(value, SeqCst))
+            let stored = checking(access.address, caller, || unsafe { access.store(value.into()) });
+            stored.unwrap_or_else(|| cell.store(value, SeqCst))
         });
-        hook!(concat!("__tsan_atomic", $bits, "_compare_exchange_val"), |cell: &$cell, old: $type, new: $type, _| -> $type {
-            cell.compare_exchange(old, new, SeqCst, SeqCst).unwrap_or_else(|found| found)
-        });
-        atomics!($bits $type, $cell: "exchange" swap "fetch_add" fetch_add "fetch_sub" fetch_sub "fetch_and" fetch_and
-            "fetch_or" fetch_or "fetch_xor" fetch_xor "fetch_nand" fetch_nand);
+        hook!(
+            concat!("__tsan_atomic", $bits, "_compare_exchange_val"),
+            |cell: &$cell, expected: $type, value: $type, order: u32; [_]; caller| -> $type {
+                atomics!(@update $bits $type, cell, order, caller, |old| (old == expected).then_some(value))
+            }
+        );
+        atomics! { $bits $type, $cell: |old, value|
+            "exchange" => (old, value).1,
+            "fetch_add" => old.wrapping_add(value),
+            "fetch_sub" => old.wrapping_sub(value),
+            "fetch_and" => old & value,
+            "fetch_or" => old | value,
+            "fetch_xor" => old ^ value,
+            "fetch_nand" => !(old & value),
+        }
     )*};
-    ($bits:literal $type:ty, $cell:ty: $($name:literal $method:ident)*) => {$(
-        hook!(concat!("__tsan_atomic", $bits, "_", $name), |cell: &$cell, value: $type, _: u64, _| -> $type {
-            cell.$method(value, SeqCst)
+    ($bits:literal $type:ty, $cell:ty: |$old:ident, $value:ident| $($name:literal => $new:expr,)*) => {$(
+        hook!(concat!("__tsan_atomic", $bits, "_", $name), |cell: &$cell, $value: $type, order: u32; [_ _]; caller| -> $type {
+            atomics!(@update $bits $type, cell, order, caller, |$old| Some($new))
         });
     )*};
+    (@update $bits:literal $type:ty, $cell:ident, $order:ident, $caller:ident, |$old:ident| $new:expr) => {{
+        let (access, change) = (strong($cell.as_ptr() as u64, $bits / 8, $order), |$old: $type| $new);
+        // SAFETY: an atomic may be written.
+        let update = || unsafe { access.update(&|old, _| change(old as $type).map(u64::from)) } as $type;
+        checking(access.address, $caller, update).unwrap_or_else(|| $cell.fetch_update(SeqCst, SeqCst, change).unwrap_or_else(|old| old))
+    }};
 }
 
 atomics! {

@@ -60,9 +60,9 @@ impl Simulator {
         self.ask(|answer| Command::Synchronize { rank, stream, answer });
     }
 
-    /// Says how many streams the rank's host could launch on. It starts with one.
-    pub fn count_streams(&self, rank: u32, streams: u32) {
-        self.send(Command::CountStreams { rank, streams });
+    /// Says on which streams, besides the first, the rank's host could launch.
+    pub fn set_side_streams(&self, rank: u32, streams: Vec<u32>) {
+        self.send(Command::SideStreams(rank, streams));
     }
 
     /// Checks a copy that the host is about to make. A race fails all ranks before this returns.

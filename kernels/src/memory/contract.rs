@@ -24,7 +24,8 @@ pub fn bytes_of_call<T: Element>(
     if const { ENABLED } && !call(sources, destinations, count) {
         return None;
     }
-    Some(count.unwrap_or(0) * T::BYTES)
+    let count = count.unwrap_or(0);
+    (sources.has_room(count) && destinations.has_room(count)).then_some(count * T::BYTES)
 }
 
 #[cfg_attr(target_arch = "nvptx64", inline(always))]

@@ -28,6 +28,12 @@ pub trait Operand {
         })
     }
 
+    /// The check that a GPU makes even without the `checks` feature: whether it has `count` elements.
+    #[inline(always)]
+    fn has_room(&self, _count: u64) -> bool {
+        true
+    }
+
     /// Checks what the operand knows of its windows.
     #[inline(always)]
     fn check(&self, bytes: u64) -> bool {

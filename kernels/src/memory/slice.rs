@@ -7,7 +7,6 @@ use bytemuck::Pod;
 
 use crate::arch::atomic::Numbers;
 use crate::arch::{memory, thread, trace};
-use crate::checks;
 use crate::fault::{self, FaultKind};
 use crate::memory::atomic::Atomic;
 use crate::memory::operand::Operand;
@@ -134,8 +133,13 @@ macro_rules! slices {
             }
 
             #[inline(always)]
+            fn has_room(&self, count: u64) -> bool {
+                reaches::<T>(self.address, self.len, Some(count), "uses a range that ends there")
+            }
+
+            #[inline(always)]
             fn check(&self, bytes: u64) -> bool {
-                !checks::ENABLED || reaches::<T>(self.address, self.len, Some(bytes / size_of::<T>() as u64), "uses a range that ends there")
+                self.has_room(bytes / size_of::<T>() as u64)
             }
         }
     )*};

@@ -57,7 +57,7 @@ impl GridBarrier {
             block.sync();
             let mut outcome = Ok(());
             if block.thread_rank() == 0 {
-                let before = self.arrive(Order::Release);
+                let before = self.arrive();
                 outcome = before.map(drop);
                 while outcome.is_ok() && (self.counter().load() ^ before.unwrap_or(0)) & TURN == 0 {
                     thread::keep_rolled();
@@ -89,9 +89,10 @@ impl GridBarrier {
             let round = if sender < ranks { memory::load_flag::<false>(flag(own, own)).wrapping_add(1) } else { 0 };
             block.sync();
             if block.thread_rank() == 0 {
-                let before = self.arrive(Order::AcqRel);
+                let before = self.arrive();
                 outcome = before.map(drop);
                 if before.is_ok_and(|before| (before ^ before.wrapping_add(share_of_turn())) & TURN != 0) {
+                    // It also acquires the other blocks' arrivals.
                     memory::release_fence();
                     for step in 1..=ranks {
                         thread::keep_rolled();
@@ -132,9 +133,9 @@ impl GridBarrier {
 
     /// Gives the counter's old value. Work that a fault cut short must not look finished.
     #[inline(always)]
-    fn arrive(&self, order: Order) -> Result<u32, Timeout> {
+    fn arrive(&self) -> Result<u32, Timeout> {
         // SAFETY: `comm` is live.
         let has_failed = unsafe { fault::has_failed(self.0.fault_sink) };
-        if has_failed { Err(Timeout) } else { Ok(self.counter().order(order).fetch_add(share_of_turn())) }
+        if has_failed { Err(Timeout) } else { Ok(self.counter().order(Order::Release).fetch_add(share_of_turn())) }
     }
 }

@@ -9,6 +9,8 @@ use super::{Actor, History, Released, Scope, Step};
 
 const CELL_BYTES: u64 = 16;
 const PAGE_CELLS: usize = 64;
+/// How many atomic stores that nothing orders a cell keeps.
+const UNORDERED_STORES: usize = 8;
 
 /// An access to one cell.
 #[derive(Clone)]
@@ -19,8 +21,8 @@ pub struct Record {
     /// The first and the last of the threads that have read alike. A group sync that orders both orders all between.
     pub threads: [u16; 2],
     pub kind: Kind,
-    /// For a read, whether it has seen the latest atomic write. What follows it then follows that write too.
-    pub is_current: bool,
+    /// Whether it has read the latest atomic write. What follows it then follows that write too.
+    pub is_witness: bool,
 }
 
 /// Whether an access writes, and its scope if it is atomic.
@@ -30,7 +32,7 @@ pub struct Kind(u8);
 impl Record {
     pub fn new(step: Rc<Step>, thread: u16, is_write: bool, scope: Option<Scope>) -> Self {
         let kind = Kind(u8::from(is_write) << 2 | scope.map_or(3, |scope| scope as u8));
-        Self { step, bytes: 0, threads: [thread; 2], kind, is_current: true }
+        Self { step, bytes: 0, threads: [thread; 2], kind, is_witness: !is_write && scope.is_some() }
     }
 
     pub fn is_write(&self) -> bool {
@@ -91,29 +93,41 @@ impl Cell {
     /// Whether an access that precedes that of `actor` has read the atomic `write`.
     fn was_observed(&self, write: &Record, actor: Actor, seen: &History) -> bool {
         let mut witnesses =
-            self.0.iter().filter(|old| !old.is_write() && old.is_current && old.bytes & write.bytes != 0);
+            self.0.iter().filter(|old| !old.is_write() && old.is_witness && old.bytes & write.bytes != 0);
         witnesses.any(|read| (read.threads[0]..=read.threads[1]).any(|one| read.precedes_by(one, actor, seen)))
     }
 
-    /// A plain write stands for all before it. An atomic one does so only for those that race with nothing that it does not.
+    /// A plain write stands for all before it. An atomic one does so only for those of its scope that it follows.
     fn add_write(&mut self, new: Record, seen: &History) {
-        let (actor, scope) = (new.actor(), new.scope());
-        self.0.retain(|old| {
-            if old.bytes & new.bytes != 0 {
-                old.is_current = false;
-                if scope.is_none()
-                    || old.scope() == scope && (old.is_write() || old.unordered_thread(actor, seen).is_none())
-                {
-                    old.bytes &= !new.bytes;
-                }
+        let (actor, scope, mut unordered) = (new.actor(), new.scope(), 0);
+        let mut has_other_scope = false;
+        for index in 0..self.0.len() {
+            let old = &self.0[index];
+            if old.bytes & new.bytes == 0 {
+                continue;
             }
-            old.bytes != 0
-        });
+            let mut is_replaced =
+                scope.is_none() || old.scope() == scope && old.unordered_thread(actor, seen).is_none();
+            if !is_replaced && old.is_write() && old.scope() == scope {
+                unordered += 1;
+                is_replaced = new.is_witness || unordered > UNORDERED_STORES || self.was_observed(old, actor, seen);
+            }
+            has_other_scope |= !is_replaced && old.is_write() && old.scope().is_some();
+            let old = &mut self.0[index];
+            (old.bytes, old.is_witness) = (if is_replaced { old.bytes & !new.bytes } else { old.bytes }, false);
+        }
+        self.0.retain(|old| old.bytes != 0);
+        if new.is_witness && has_other_scope {
+            self.add_read(Record { kind: Kind(new.kind.0 & 3), ..new.clone() }, seen);
+        }
         self.0.insert(0, new);
     }
 
-    fn add_read(&mut self, new: Record, seen: &History) {
-        if self.0.iter_mut().rev().take(4).any(|old| absorb(old, &new)) {
+    fn add_read(&mut self, mut new: Record, seen: &History) {
+        let recent = self.0.len().saturating_sub(4);
+        // The first sight of a write is the witness that matters.
+        new.is_witness = new.is_witness && !self.0[recent..].iter().any(|old| old.is_witness && is_repeat(old, &new));
+        if self.0[recent..].iter_mut().rev().any(|old| absorb(old, &new)) {
             return;
         }
         if self.0.len() == self.0.capacity() {
@@ -124,35 +138,43 @@ impl Cell {
 
     /// Makes room, or else enough of it that this stays rare.
     fn forget_reads(&mut self, new: &Record, seen: &History) {
-        let is_covered = |old: &Record| {
-            let is_witness = old.is_current && old.scope().is_some();
-            old.kind == new.kind && old.bytes & !new.bytes == 0 && !is_witness
-        };
+        let is_covered = |old: &Record| old.kind == new.kind && old.bytes & !new.bytes == 0 && !old.is_witness;
         self.0.retain(|old| !is_covered(old) || old.unordered_thread(new.actor(), seen).is_some());
         if self.0.len() > 8 {
-            let reads = self.0.iter().take_while(|old| old.is_write()).count();
-            self.0[reads..].sort_unstable_by_key(|read| (read.step.block, read.kind, read.bytes, read.step.time));
+            let writes = self.0.iter().take_while(|old| old.is_write()).count();
+            let reads = &mut self.0[writes..];
+            reads.sort_unstable_by_key(|read| (read.step.block, read.kind, read.bytes, read.step.time));
+            let mut witness = None;
+            for index in 0..reads.len() {
+                if witness.is_some_and(|witness: usize| is_repeat(&reads[witness], &reads[index])) {
+                    reads[index].is_witness = false;
+                } else if reads[index].is_witness {
+                    witness = Some(index);
+                }
+            }
             self.0.dedup_by(|later, earlier| !earlier.is_write() && absorb(earlier, later));
             self.0.reserve(self.0.len());
         }
     }
 }
 
+fn is_alike(old: &Record, new: &Record) -> bool {
+    (old.kind, old.bytes, old.step.block) == (new.kind, new.bytes, new.step.block)
+}
+
+fn is_repeat(old: &Record, new: &Record) -> bool {
+    is_alike(old, new) && old.threads == new.threads
+}
+
 /// Lets the read `old` stand for `new` too, if it can.
 fn absorb(old: &mut Record, new: &Record) -> bool {
-    if (old.kind, old.bytes, old.step.block) != (new.kind, new.bytes, new.step.block) {
-        return false;
-    }
-    if Rc::ptr_eq(&old.step, &new.step) && old.is_current == new.is_current {
+    let is_same_step = is_alike(old, new) && Rc::ptr_eq(&old.step, &new.step);
+    if is_same_step && (old.is_witness == new.is_witness || old.is_witness && old.threads == new.threads) {
         old.threads = [old.threads[0].min(new.threads[0]), old.threads[1].max(new.threads[1])];
-        return true;
-    }
-    if old.threads != new.threads {
-        return false;
-    }
-    // The first sight of an atomic write stays, as whatever follows it may use the bytes plainly.
-    if !(old.is_current && old.scope().is_some()) {
+    } else if is_repeat(old, new) && !old.is_witness {
         *old = new.clone();
+    } else {
+        return false;
     }
     true
 }

@@ -61,13 +61,13 @@ impl State {
     /// Where the model allows it, the first load after a store may miss that store. So a kernel that needs a
     /// sequentially consistent fence fails on some seeds.
     pub fn load(&mut self, atomic: Atomic, may_be_stale: bool) -> u64 {
-        let (mut bits, mut is_current, own) = (atomic.bits(), true, self.actor());
+        let (mut bits, mut is_witness, own) = (atomic.bits(), true, self.actor());
         if let Some((write, flag)) = self.flag(atomic) {
             let overwritten = if write.actor() == own { None } else { flag.overwritten.take() };
             let (write, released) = (write.clone(), flag.released.clone());
             match overwritten.filter(|_| may_be_stale && self.may_miss(&write)) {
                 Some((old, released)) => {
-                    (bits, is_current) = (old, false);
+                    (bits, is_witness) = (old, false);
                     released.inspect(|released| self.observe(atomic, None, released));
                 }
                 None => self.observe(atomic, Some(write), &released),
@@ -75,7 +75,7 @@ impl State {
         }
         if self.is_checked(atomic) {
             let record = self.record(false, Some(atomic.scope));
-            self.check(atomic.target, atomic.bytes, Record { is_current, ..record });
+            self.check(atomic.target, atomic.bytes, Record { is_witness, ..record });
         }
         self.note_poll(atomic, bits);
         bits
@@ -115,7 +115,7 @@ impl State {
             carried.inspect(|(_, earlier)| Rc::make_mut(&mut released).add_all(earlier, &mut self.joins));
             let is_release = carried.is_some() || atomic.order.releases;
             let overwritten = Some((old, earlier.map(|(_, released)| released)));
-            self.publish(atomic, Flag { released, is_release, overwritten });
+            self.publish(atomic, Flag { released, is_release, overwritten }, false);
         }
         bits.inspect(|&bits| atomic.set_bits(bits));
         self.note_write(atomic, bits != Some(old));
@@ -133,7 +133,7 @@ impl State {
                 released
             });
             Rc::make_mut(&mut released).add_all(&self.threads[self.current].view.fenced, &mut self.joins);
-            self.publish(atomic, Flag { released, is_release: atomic.order.releases, overwritten: None });
+            self.publish(atomic, Flag { released, is_release: atomic.order.releases, overwritten: None }, true);
         }
         atomic.set_bits(new);
         if atomic.bits() == old {
@@ -144,8 +144,8 @@ impl State {
         old
     }
 
-    fn publish(&mut self, Atomic { target, bytes, order, scope, .. }: Atomic, mut flag: Flag) {
-        let record = self.record(true, Some(scope));
+    fn publish(&mut self, Atomic { target, bytes, order, scope, .. }: Atomic, mut flag: Flag, is_witness: bool) {
+        let record = Record { is_witness, ..self.record(true, Some(scope)) };
         self.check(target, bytes, record);
         if order.releases {
             let (actor, time) = (self.actor(), self.tick());

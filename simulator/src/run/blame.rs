@@ -36,7 +36,8 @@ impl State {
 
     /// All ranks hear of it, since the one that finds it is an accident. Only the first mistake is one for sure.
     fn fail_all(&mut self, kind: ReportKind, subject: String, parties: Vec<Party>, mend: impl Into<String>) {
-        if core::mem::take(&mut self.machine.checks_races) | (kind == ReportKind::Deadlock) && self.is_healthy() {
+        if self.is_healthy() {
+            self.machine.checks_races = false;
             let failure = Failure::Report(Arc::new(self.report(kind, subject, parties, mend)));
             self.machine.ranks.iter().for_each(|rank| rank.monitor.fail(failure.clone()));
         }
@@ -44,6 +45,9 @@ impl State {
 
     #[cold]
     pub(super) fn report_race(&mut self, target: Target, offset: u64, records @ [earlier, later]: [&Record; 2]) {
+        if !self.is_healthy() {
+            return;
+        }
         let subject = match target {
             Target::Global(place) => self.describe(place, offset as i64, [later.actor(), earlier.actor()]),
             _ => self.block().shared.describe(offset),

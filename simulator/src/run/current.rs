@@ -17,14 +17,15 @@ thread_local! {
 pub(super) fn lending<R>(state: &RefCell<State>, resume: impl FnOnce() -> R) -> R {
     STATE.set(state);
     let result = resume();
-    set_in_kernel(false);
     STATE.set(ptr::null());
     result
 }
 
+/// Whether a kernel's own code is running. The sanitizer's hooks are also called from code that the simulator runs.
 #[inline]
 pub fn is_in_kernel() -> bool {
-    !STATE.get().is_null()
+    // SAFETY: the pointer is set only while the scheduler lends the state.
+    unsafe { STATE.get().as_ref() }.is_some_and(|state| state.try_borrow().is_ok())
 }
 
 #[inline]
@@ -59,6 +60,13 @@ pub fn pause(why: Pause) {
 
 /// The whole life of the current thread.
 pub(super) fn run_kernel(way: &Way, stack: Range<u64>) {
+    struct Ending;
+    impl Drop for Ending {
+        fn drop(&mut self) {
+            set_in_kernel(false);
+        }
+    }
+    let _ending = Ending;
     let body = with(|state| {
         (state.thread().way, state.thread().stack) = (ptr::from_ref(way).expose_provenance(), stack);
         state.run_of(state.actor()).map(|run| &raw const *run.launch().body)

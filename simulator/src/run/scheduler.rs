@@ -29,6 +29,9 @@ const HOPELESS_SPIN: Duration = Duration::from_secs(1);
 /// How long after the deadline a kernel is given to end by itself.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// How long a launch may go on once its rank has failed, whatever it does.
+const AFTER_FAILURE: Duration = Duration::from_secs(10);
+
 /// Tells how long a count has stood still.
 #[derive(Default)]
 struct Stillness(u64, Duration);
@@ -155,6 +158,7 @@ impl Scheduler {
             self.vain_polls = [self.vain_polls[0] + 1, if is_closed { self.vain_polls[1] + 1 } else { 0 }];
         }
         let is_hopeless = self.vain_polls[1] > HOPELESS.0 && quiet > if has_spun { HOPELESS_SPIN } else { HOPELESS.1 };
+        state.end_failed_launches(now);
         if stalled > GRACE {
             state.end_vain_waits(is_hopeless, stalled - GRACE > state.machine.timeout);
         }
@@ -182,6 +186,17 @@ impl State {
             }
         }
         has_started
+    }
+
+    fn end_failed_launches(&mut self, now: Duration) {
+        let failed = self
+            .gpus
+            .iter_mut()
+            .zip(&self.machine.ranks)
+            .filter(|(_, rank)| rank.monitor.condition() != Condition::Healthy);
+        for run in failed.flat_map(|(gpu, _)| &mut gpu.streams).filter_map(|stream| stream.run.as_mut()) {
+            self.doomed.extend((now - *run.failed_at.get_or_insert(now) > AFTER_FAILURE).then_some(run.actor));
+        }
     }
 
     /// Ends the launches whose own loops know nothing of failures or of the deadline.

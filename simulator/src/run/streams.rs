@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
+use std::time::Duration;
 
 use super::{Block, State, Thread};
 use crate::check::{Actor, History, Scope, View};
@@ -19,7 +20,7 @@ pub enum Command {
     Unmap(u64),
     Enqueue { rank: u32, jobs: Arc<[Job]>, lease: Arc<dyn Send + Sync> },
     Synchronize { rank: u32, stream: u32, answer: Sender<()> },
-    CountStreams { rank: u32, streams: u32 },
+    SideStreams(u32, Vec<u32>),
     Admit(HostAccess, Sender<()>),
     PartHosts(bool),
     JoinHosts,
@@ -39,7 +40,7 @@ pub struct Gpu {
     /// What its host has done and waited for.
     pub host: History,
     pub presence: Presence,
-    open_streams: u32,
+    side_streams: Vec<u32>,
 }
 
 #[derive(Default)]
@@ -77,6 +78,8 @@ pub struct Run {
     /// The blocks that start next, last first.
     wave: Vec<u32>,
     pub alive: u32,
+    /// When it was first seen that its rank has failed.
+    pub failed_at: Option<Duration>,
 }
 
 impl Run {
@@ -100,7 +103,7 @@ impl Run {
 
 impl Gpu {
     pub fn new() -> Self {
-        Self { streams: Vec::new(), host: History::default(), presence: Presence::Running, open_streams: 1 }
+        Self { streams: Vec::new(), host: History::default(), presence: Presence::Running, side_streams: Vec::new() }
     }
 
     fn stream(&mut self, stream: u32) -> &mut Stream {
@@ -112,13 +115,17 @@ impl Gpu {
         self.streams.iter().filter_map(|stream| stream.run.as_ref())
     }
 
+    fn is_host_blocked(&self) -> bool {
+        let is_awaited = |stream: &Stream| matches!(stream.queue.back(), Some(Work::Answer(_)));
+        self.presence == Presence::Meeting || self.streams.iter().any(is_awaited)
+    }
+
     /// Whether its host could make a launch that starts before those that run have ended.
     fn may_launch(&self) -> bool {
-        let busy = self.streams.iter().filter(|stream| stream.run.is_some() || !stream.queue.is_empty());
-        let is_awaited = |stream: &Stream| matches!(stream.queue.back(), Some(Work::Answer(_)));
+        let is_busy = |stream: &Stream| stream.run.is_some() || !stream.queue.is_empty();
         self.presence == Presence::Running
-            && busy.count() < self.open_streams as usize
-            && !self.streams.iter().any(is_awaited)
+            && !self.is_host_blocked()
+            && !self.side_streams.iter().chain(&[0]).all(|&open| self.streams.get(open as usize).is_some_and(is_busy))
     }
 
     /// How many more blocks of `run` fit beside all that are running.
@@ -139,7 +146,7 @@ impl State {
                 self.gpus[rank as usize].stream(stream).queue.push_back(Work::Answer(answer));
                 self.advance(rank);
             }
-            Command::CountStreams { rank, streams } => self.gpus[rank as usize].open_streams = streams,
+            Command::SideStreams(rank, streams) => self.gpus[rank as usize].side_streams = streams,
             Command::Admit(access, _answer) => self.admit_host(&access),
             Command::PartHosts(are_apart) => {
                 self.join_hosts();
@@ -155,11 +162,12 @@ impl State {
         self.gpus.iter_mut().for_each(|gpu| (gpu.host, gpu.presence) = (all.clone(), Presence::Running));
     }
 
-    /// Whether no host could start a kernel. Once all have returned, whoever called them could.
+    /// Whether no host could start a kernel. One that has returned will be called again, unless another is blocked.
     pub(super) fn is_closed(&self) -> bool {
         let mut ranks = self.gpus.iter().zip(&self.machine.ranks);
         !ranks.any(|(gpu, rank)| gpu.may_launch() && rank.monitor.condition() != Condition::Failed)
-            && !self.gpus.iter().all(|gpu| gpu.presence == Presence::Returned)
+            && (self.gpus.iter().all(|gpu| gpu.presence != Presence::Returned)
+                || self.gpus.iter().any(Gpu::is_host_blocked))
     }
 
     /// Puts `history` before all that the rank's host does from now on.
@@ -202,7 +210,17 @@ impl State {
             Work::Launch(queued) => {
                 let (actor, seen) = (Actor::new(rank, index, 0), done.joined(&queued.host));
                 let (view, traffic) = (View::at_launch(actor, seen.clone(), &mut self.joins), Traffic::default());
-                stream.run = Some(Run { queued, actor, traffic, view, seen, started: 0, wave: Vec::new(), alive: 0 });
+                stream.run = Some(Run {
+                    queued,
+                    actor,
+                    traffic,
+                    view,
+                    seen,
+                    started: 0,
+                    wave: Vec::new(),
+                    alive: 0,
+                    failed_at: None,
+                });
                 self.start_block(actor);
             }
             Work::Record(event) => _ = event.set(done),

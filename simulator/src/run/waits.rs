@@ -37,6 +37,8 @@ pub struct Polls {
     values: Vec<(Atomic, u64)>,
     repeats: u32,
     accesses: u32,
+    /// Its last plain accesses to global memory.
+    recent: [u64; 4],
     /// While it is parked, the address that it read last, or zero.
     pub awaited: Option<u64>,
 }
@@ -59,8 +61,16 @@ impl State {
     pub fn is_turn_over(&mut self) -> bool {
         let polls = &mut self.threads[self.current].polls;
         polls.accesses = (polls.accesses + 1) % ACCESSES_PER_TURN;
-        self.waits.activity += u64::from(polls.accesses == 0);
         polls.accesses == 0
+    }
+
+    /// A thread that moves on through global memory is at work, and one that keeps to a few addresses may be waiting.
+    pub fn note_work(&mut self, address: u64) {
+        let recent = &mut self.threads[self.current].polls.recent;
+        if !recent.contains(&address) {
+            *recent = [address, recent[0], recent[1], recent[2]];
+            self.waits.activity += 1;
+        }
     }
 
     /// The pause that is due before an atomic access.
@@ -72,17 +82,14 @@ impl State {
     }
 
     pub(super) fn note_poll(&mut self, atomic: Atomic, bits: u64) {
-        let polls = &mut self.thread().polls;
+        let polls = &mut self.threads[self.current].polls;
         match polls.values.iter_mut().find(|(other, _)| other.address == atomic.address) {
-            Some((_, old)) if *old == bits => {
-                polls.repeats += 1;
-                // A wait is no work.
-                polls.accesses = polls.accesses.saturating_sub(1);
-            }
+            Some((_, old)) if *old == bits => polls.repeats += 1,
             Some(known) => (*known, polls.repeats) = ((atomic, bits), 0),
             None => {
                 if polls.values.len() == WATCHED {
                     polls.values.clear();
+                    self.waits.activity += 1;
                 }
                 polls.values.push((atomic, bits));
             }
@@ -125,7 +132,7 @@ impl State {
             Pause::Sync(group) => return self.arrive(group),
             Pause::Turn => return self.ready.push_back(self.current),
             Pause::Stop => return self.doomed.push(self.actor()),
-            Pause::Poll => self.thread().polls.accesses = 0,
+            Pause::Poll => {}
             Pause::Spin => self.waits.spins += 1,
             Pause::Preempted => self.waits.activity += 1,
         }

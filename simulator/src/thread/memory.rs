@@ -4,7 +4,7 @@
 //! made here too and never inlined, so that the sanitizer does not see them a second time.
 
 use core::ops::Range;
-use core::ptr;
+use core::{ptr, slice};
 
 use super::stop;
 use crate::check::{Order, Scope};
@@ -38,13 +38,17 @@ fn check_alignment(address: u64, bytes: u64) {
 }
 
 /// Checks a plain access of any size and alignment. Tells which bytes count, and whether the thread's turn is over.
-fn plain(address: u64, bytes: u64, is_write: bool) -> (Range<u64>, bool) {
+/// A write has its `bits`, if they are known.
+fn plain(address: u64, bytes: u64, is_write: bool, bits: Option<&[u8]>) -> (Range<u64>, bool) {
     let outcome = with(|state| {
         let target = state.admit(address, bytes, if is_write { Access::Store } else { Access::Load })?;
         let kept = state.thread().kept.clone().filter(|kept| !is_write && kept.end <= bytes).unwrap_or(0..bytes);
         state.check_plain(target.at(kept.start), kept.end - kept.start, is_write);
         let is_shared = !matches!(target, Target::Unchecked);
-        (is_shared && is_write).then(|| state.note_progress());
+        // SAFETY: the memory is mapped.
+        let is_same = |bits: &[u8]| bits == unsafe { slice::from_raw_parts(address as *const u8, bits.len()) };
+        (is_shared && is_write && !bits.is_some_and(is_same)).then(|| state.note_progress());
+        matches!(target, Target::Global(_)).then(|| state.note_work(address));
         Ok((kept, is_shared && state.is_turn_over()))
     });
     outcome.unwrap_or_else(|violation| refuse(violation))
@@ -54,7 +58,7 @@ fn plain(address: u64, bytes: u64, is_write: bool) -> (Range<u64>, bool) {
 #[inline(never)]
 pub fn load(address: u64, bytes: u64) -> u128 {
     check_alignment(address, bytes);
-    let (kept, is_turn_over) = plain(address, bytes.min(16), false);
+    let (kept, is_turn_over) = plain(address, bytes.min(16), false, None);
     let (mut bits, [start, end]) = ([DROPPED; 16], [kept.start, kept.end].map(|at| at as usize));
     bits[bytes.min(16) as usize..].fill(0);
     // SAFETY: the memory is mapped, and only this thread of the simulator is running.
@@ -83,7 +87,7 @@ fn set_kept(kept: Option<Range<u64>>) {
 #[inline(never)]
 pub unsafe fn store(address: u64, bytes: u64, bits: u128) {
     check_alignment(address, bytes);
-    let (_, is_turn_over) = plain(address, bytes, true);
+    let (_, is_turn_over) = plain(address, bytes, true, Some(&bits.to_le_bytes()[..bytes as usize]));
     // SAFETY: the memory is mapped, and only this thread of the simulator is running.
     unsafe { ptr::copy_nonoverlapping(bits.to_le_bytes().as_ptr(), address as *mut u8, bytes.min(16) as usize) };
     is_turn_over.then(|| pause(Pause::Turn));
@@ -91,7 +95,7 @@ pub unsafe fn store(address: u64, bytes: u64, bits: u128) {
 
 /// Checks a plain access that the caller is about to make itself, if it is a kernel's and to simulated memory.
 pub fn admit(address: u64, bytes: u64, is_write: bool) {
-    if bytes > 0 && is_simulated(address) && plain(address, bytes, is_write).1 {
+    if bytes > 0 && is_simulated(address) && plain(address, bytes, is_write, None).1 {
         pause(Pause::Turn);
     }
 }

@@ -6,7 +6,7 @@
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -17,12 +17,14 @@ const IS_WRAPPER: &str = "SYMFUSE_SANITIZING";
 /// The crates through which another can have kernels.
 const LIBRARIES: [&str; 3] = ["symfuse", "symfuse_host", "symfuse_kernels"];
 
-const INSTRUMENTATION: [&str; 8] = [
+const INSTRUMENTATION: [&str; 9] = [
     "-Zsanitizer=thread",
     "-Zexternal-clangrt",
     "-Zunstable-options",
     "-Cllvm-args=-tsan-distinguish-volatile",
     "-Cllvm-args=-tsan-instrument-func-entry-exit=0",
+    // Otherwise a crate may call another's copy of a generic function, which has no hooks.
+    "-Zshare-generics=no",
     // Reports need the lines.
     "-Cdebuginfo=line-tables-only",
     "-Cstrip=none",
@@ -90,8 +92,9 @@ pub fn wrap_rustc(mut arguments: impl Iterator<Item = OsString>) -> anyhow::Erro
     let value_of = |name| find_option(&arguments, name).map(|(_, value)| value).unwrap_or_default();
     let (name, target) = (value_of("--crate-name"), value_of("--target"));
     let library = arguments.windows(2).position(|pair| {
-        let name = pair[1].to_str().and_then(|external| external.split_once('='));
-        pair[0] == "--extern" && name.is_some_and(|(name, _)| LIBRARIES.contains(&name))
+        // By its file, as a manifest may give it another name.
+        let file = Path::new(&pair[1]).file_name().unwrap_or_default().to_string_lossy();
+        pair[0] == "--extern" && LIBRARIES.iter().any(|library| file.starts_with(&format!("lib{library}-")))
     });
     if !target.to_string_lossy().starts_with("nvptx") {
         let is_library = LIBRARIES.iter().any(|library| name.as_os_str() == *library);

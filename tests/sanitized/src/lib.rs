@@ -2,7 +2,7 @@
 
 #![cfg(test)]
 
-use sanitized_kernels::{pass, poke, reverse, swap};
+use sanitized_kernels::{count, pass, poke, reverse, swap};
 use symfuse::ReportKind::{self, OutOfBounds, Race};
 use symfuse::kernels::{Kernel, SymPtr};
 use symfuse::{Grid, Options, Ptx, Requirements, Result, World};
@@ -14,7 +14,8 @@ const LEN: u32 = 100;
 fn run(seed: u64, (kernel, ranks, grid): Case, [first, second]: [u32; 2]) -> Result<Vec<Vec<u32>>> {
     World::cpu(ranks, &Options::new().seed(seed))?.each(|comm| {
         let (data, next) = (comm.alloc(LEN as usize)?, comm.alloc::<u32>(LEN as usize)?);
-        let (dev_comm, function) = (comm.device_communicator(Requirements::new(2))?, comm.load(kernel, Ptx::from_packed(&[]))?);
+        let (dev_comm, function) =
+            (comm.device_communicator(Requirements::new(2))?, comm.load(kernel, Ptx::from_packed(&[]))?);
         let first = if first == u32::MAX { (next.address() - data.address()) as u32 / 4 } else { first };
         // SAFETY: the simulator, which is under test, catches the mistakes.
         unsafe { function.launch(&dev_comm, grid, (data.sym_ptr(), first, second)) }?;
@@ -72,5 +73,14 @@ fn a_flag_of_ones_own_needs_its_order() {
         let case = (pass, 1, Grid::new(2, 1));
         assert_reported(case, [0, is_volatile], Race, &["reads", "writes"], "element 0");
         assert!((0..16).all(|seed| run(seed, case, [1, is_volatile]).unwrap()[0][16] == 7));
+    }
+}
+
+#[test]
+fn a_lock_needs_its_acquire() {
+    for is_cores in [0, 1] {
+        let case = (count, 1, Grid::new(2, 1));
+        assert_reported(case, [0, is_cores], Race, &["counts", "counts"], "element 0");
+        assert_eq!(run(0, case, [1, is_cores]).unwrap()[0][0], 2);
     }
 }

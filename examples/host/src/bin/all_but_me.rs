@@ -13,6 +13,8 @@ fn main() -> symfuse::Result<()> {
         input.write(&[1 << comm.rank(); COUNT])?;
         // SAFETY: both buffers have the count, and all ranks launch alike.
         unsafe { function.launch(&dev_comm, Grid::new(1, 256), (input.sym_ptr(), output.sym_ptr(), COUNT as u32)) }?;
+        // The kernel's last barrier has waited for the peers' reads, so the input is free.
+        input.write(&[0; COUNT])?;
         output.read()
     })?;
     for (rank, sums) in sums.iter().enumerate() {

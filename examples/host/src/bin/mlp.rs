@@ -33,8 +33,11 @@ fn main() -> symfuse::Result<()> {
 
         let [x, up, down, bias] = inputs.each_ref().map(SymBuffer::sym_ptr);
         let grid = Grid::new(BLOCKS, 128).shared_bytes(size_of::<[f32; UNITS]>() as u32);
-        // SAFETY: the buffers and the grid have the kernel's shapes, and all ranks launch alike.
-        unsafe { function.launch(&dev_comm, grid, (x, up, down, bias, partial.sym_ptr(), y.sym_ptr())) }?;
+        // The kernel's last barrier lets the second launch reuse `partial`.
+        for _ in 0..2 {
+            // SAFETY: the buffers and the grid have the kernel's shapes, and all ranks launch alike.
+            unsafe { function.launch(&dev_comm, grid, (x, up, down, bias, partial.sym_ptr(), y.sym_ptr())) }?;
+        }
         y.read()
     })?;
 

@@ -1,8 +1,9 @@
 //! A simulated rank's streams, and their graphs.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use symfuse_simulator::{Job, Launch, STREAMS};
+use symfuse_simulator::{Job, Launch};
 
 use super::Cpu;
 use super::memory::{Extent, FlatRange};
@@ -12,6 +13,8 @@ use crate::{Error, Result, Stream, require};
 
 /// A launch waits while this many launches and replays are queued, as it does for a GPU's shorter queue.
 const QUEUE_LENGTH: usize = 4096;
+/// A graph's branch is not ordered with the side stream that it was captured on, so its number is this much higher.
+const BRANCHES: u32 = 100;
 
 #[derive(Default)]
 pub struct Queue {
@@ -25,24 +28,23 @@ pub struct Queue {
 struct Capture {
     jobs: Vec<Job>,
     /// The side streams that have been drawn into it, and whether each has work that is not joined.
-    forks: Vec<(u32, bool)>,
+    forks: HashMap<u32, bool>,
 }
 
 impl Capture {
     /// Gives the job back if its stream is not being captured.
-    fn add(&mut self, job: Job) -> Option<Job> {
-        let (stream, is_open) = match job {
-            Job::Launch { stream, .. } => (stream, true),
-            Job::Join { waiter: 0, awaited } => (awaited, false),
+    fn add(&mut self, mut job: Job) -> Option<Job> {
+        let (stream, is_open) = match &mut job {
+            Job::Launch { stream, .. } => (stream, Some(true)),
+            Job::Join { waiter: 0, awaited } => (awaited, Some(false)),
             Job::Join { waiter, .. } => {
-                self.forks.retain(|fork| fork.0 != waiter);
-                self.forks.push((waiter, false));
-                (waiter, false)
+                self.forks.entry(*waiter).or_default();
+                (waiter, None)
             }
         };
-        match self.forks.iter_mut().find(|fork| fork.0 == stream) {
-            Some(fork) => fork.1 = is_open,
-            None if stream != 0 => return Some(job),
+        match self.forks.get_mut(stream) {
+            Some(fork) => (*fork, *stream) = (is_open.unwrap_or(*fork), *stream + BRANCHES),
+            None if *stream != 0 => return Some(job),
             None => {}
         }
         self.jobs.push(job);
@@ -108,17 +110,17 @@ impl Drop for Side {
     fn drop(&mut self) {
         let mut streams = lock(&self.0.queue.side_streams);
         streams.retain(|&stream| stream != self.1);
-        self.0.memory.simulator.count_streams(self.0.rank(), 1 + streams.len() as u32);
+        self.0.memory.simulator.set_side_streams(self.0.rank(), streams.clone());
     }
 }
 
 impl Streams for Cpu {
     fn new_stream(&self) -> Result<Box<dyn OwnedStream>> {
         let mut streams = lock(&self.queue.side_streams);
-        let too_many = || Error::Simulator(format!("a rank has at most {STREAMS} streams; drop some"));
-        let free = (1..STREAMS).find(|stream| !streams.contains(stream)).ok_or_else(too_many)?;
+        let too_many = || Error::Simulator(format!("a rank has at most {BRANCHES} streams; drop some"));
+        let free = (1..BRANCHES).find(|stream| !streams.contains(stream)).ok_or_else(too_many)?;
         streams.push(free);
-        self.memory.simulator.count_streams(self.rank(), 1 + streams.len() as u32);
+        self.memory.simulator.set_side_streams(self.rank(), streams.clone());
         Ok(Box::new(Side(self.clone(), free)))
     }
 
@@ -133,7 +135,10 @@ impl Streams for Cpu {
         let recorded = record();
         let Capture { jobs, forks } = lock(&self.queue.capture).take().unwrap_or_default();
         recorded?;
-        require!(forks.iter().all(|fork| !fork.1), "a side stream has work at the end of `capture`; `join` it there");
+        require!(
+            forks.values().all(|is_open| !is_open),
+            "a side stream has work at the end of `capture`; `join` it there"
+        );
         Ok(Box::new((self.clone(), Arc::<[Job]>::from(jobs))))
     }
 

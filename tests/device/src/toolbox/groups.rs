@@ -54,7 +54,7 @@ kernel! {
         }
     }
 
-    /// Goes past the end of `data` in one of six ways.
+    /// Goes past the end of `data` in one of seven ways.
     pub unsafe fn overrun(comm: DevComm, data: SliceMut<u32>, window: SymPtr<u32>, way: u32) {
         match way {
             0 => data.write(0, data.read(data.len())),
@@ -62,6 +62,7 @@ kernel! {
             2 => data.part(1, data.len()).write(0, 7),
             3 => data.atomic(data.len()).store(7),
             4 => window.peer_slice(&comm, comm.lsa_team().size()).write(0, 7),
+            5 => fill(Block::this(), data, 7, data.len() + 1),
             _ => Block::this().shared_memory().take::<u32>(1).write(0, 7),
         }
     }

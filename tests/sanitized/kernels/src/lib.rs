@@ -5,7 +5,7 @@
 
 use core::sync::atomic::{self, AtomicU32, Ordering};
 
-use symfuse_kernels::*;
+use device::*;
 
 kernel! {
     /// Writes its own word, and reads the peer's: by itself, or among eight in one copy.
@@ -40,6 +40,19 @@ kernel! {
     pub unsafe fn poke(_comm: DevComm, data: SymPtr<u32>, index: u32, is_raw: u32) {
         let place = if is_raw == 1 { data.local().wrapping_add(index as usize) } else { data.add(index.into()).local() };
         *place = 7; // writes
+    }
+
+    /// Each block counts itself under a lock, of `core`'s or of symfuse's, which may lack its order.
+    pub unsafe fn count(_comm: DevComm, data: SymPtr<u32>, orders: u32, is_cores: u32) {
+        let (order, lock) = (if orders == 1 { Order::AcqRel } else { Order::Relaxed }, data.add(1).local());
+        let try_lock = || match (is_cores, orders) {
+            (1, 1) => AtomicU32::from_ptr(lock).compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed),
+            (1, _) => AtomicU32::from_ptr(lock).compare_exchange(0, 1, Ordering::Relaxed, Ordering::Relaxed),
+            _ => Atomic::new(lock).order(order).compare_exchange(0, 1),
+        };
+        while try_lock().is_err() {}
+        *data.local() += 1; // counts
+        Atomic::new(lock).store(0);
     }
 
     /// The last block passes the first a word, behind a volatile flag with fences or a flag of `core`'s.

@@ -82,6 +82,8 @@ impl<T: Half> Rank<T> {
         let before = guards(&self.buffers)?;
         self.fill(comm, data, shape)?;
         self.call(on, shape, is_staged)?;
+        // No peer reads it any more, or the simulator would report this.
+        self.input.slice_mut(..shape.len())?.write(&data.input(comm.rank() as usize, shape))?;
         comm.host_barrier()?;
         assert_eq!(guards(&self.buffers)?, before, "{shape:?}");
         self.buffers.read(shape)

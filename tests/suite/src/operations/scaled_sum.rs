@@ -35,6 +35,8 @@ fn check<T: ScaledElement + Scalar + Into<f64>, U: Element<Wide = f32> + Scalar>
                 recv.slice_mut(start..start + count)?,
                 scale,
             )?;
+            // No peer reads it any more, or the simulator would report this.
+            send.write(&inputs[own])?;
             comm.host_barrier()?;
             for index in 0..count {
                 let sum = inputs.iter().map(|input| input[own * count + index].into() as f32).reduce(|a, b| a + b);

@@ -67,11 +67,11 @@ fn another_ranks_plain_buffer(_: Target) -> Outcome {
             of_first.get().map(|slice: &Slice<f32>| slice.read(0)); // reads
             Ok(())
         };
-        with_hosts(seeded(seed), 2, |host| {
-            let own = host.comm.alloc_local(3)?;
-            (host.comm.rank() == 0).then(|| of_first.set(own.as_slice()));
-            host.comm.host_barrier()?;
-            host.launch(None, Grid::new(1, 1), &body).and_then(|()| host.comm.host_barrier())
+        with_hosts(seeded(seed), 2, |comm, host| {
+            let own = comm.alloc_local(3)?;
+            (comm.rank() == 0).then(|| of_first.set(own.as_slice()));
+            comm.host_barrier()?;
+            host.launch(None, Grid::new(1, 1), &body).and_then(|()| comm.host_barrier())
         })
     });
     Ok(())

@@ -23,6 +23,7 @@ pub fn register(suite: &mut Suite) {
         release_sequences,
         a_chain_through_a_third,
         atomics_race_with_plain_accesses,
+        each_atomic_access_counts,
         a_value_that_was_read_is_never_unread,
     );
 }
@@ -64,7 +65,8 @@ fn races_on(seed: u64, distance: Scope, roles: &[Role<'_>]) -> bool {
         roles[own as usize](Words(gpu.data.peer_slice(&gpu.comm, 0)));
         Ok(())
     };
-    let outcome = with_hosts(seeded(seed), ranks as usize, |host| host.launch(None, Grid::new(blocks, threads), &body));
+    let outcome =
+        with_hosts(seeded(seed), ranks as usize, |_, host| host.launch(None, Grid::new(blocks, threads), &body));
     outcome.inspect_err(|error| assert_eq!(error.report().map(|report| report.kind), Some(Race), "{error}")).is_err()
 }
 
@@ -258,7 +260,7 @@ fn a_chain_through_a_third(_: Target) -> Outcome {
         };
         Ok(())
     };
-    super::assert_clean(|seed| with_hosts(seeded(seed), 2, |host| host.launch(None, Grid::new(1, 2), &body)));
+    super::assert_clean(|seed| with_hosts(seeded(seed), 2, |_, host| host.launch(None, Grid::new(1, 2), &body)));
     Ok(())
 }
 
@@ -273,6 +275,34 @@ fn atomics_race_with_plain_accesses(_: Target) -> Outcome {
         assert!(!races(distance, &[add, add]) && !races(distance, &[add, clear_once_seen]));
         assert!([clear, clear_and_add, add_wider].into_iter().all(|other| races(distance, &[add, other])));
     }
+    Ok(())
+}
+
+fn each_atomic_access_counts(_: Target) -> Outcome {
+    let relaxed = |words: Words| words.flag(0, Relaxed, Scope::System);
+    let clear = |words: Words| unsafe { words.0.write(1, 0) };
+    // The second role's last step comes after all of the first's, but by a flag that orders nothing.
+    let done = |words: Words| words.flag(2, Relaxed, Scope::System).store(1);
+    let await_done = |words: Words| words.await_flag(2, 1, Relaxed, Scope::System);
+    let load_again: [Role<'_>; 2] = [
+        &|words| {
+            _ = (
+                relaxed(words).load(),
+                words.flag(1, Release, Scope::System).store(1),
+                relaxed(words).load(),
+                done(words),
+            )
+        },
+        &|words| _ = (await_done(words), words.await_flag(1, 1, Acquire, Scope::System), clear(words)),
+    ];
+    let overwritten: [Role<'_>; 2] = [&|words| _ = (relaxed(words).store(1), done(words)), &|words| {
+        _ = (await_done(words), relaxed(words).store(2), clear(words))
+    }];
+    let last_one_clears: [Role<'_>; 2] =
+        [&|words| _ = (relaxed(words).scope(Scope::Gpu).fetch_add(1), done(words)), &|words| {
+            _ = (await_done(words), relaxed(words).fetch_add(1), clear(words))
+        }];
+    assert!(races(Scope::Gpu, &load_again) && races(Scope::Gpu, &overwritten) && !races(Scope::Gpu, &last_one_clears));
     Ok(())
 }
 

@@ -45,16 +45,21 @@ kernel! {
     }
 }
 
-struct Host<'a> {
-    comm: &'a Communicator,
+struct Host {
     data: SymBuffer<u32>,
     flags: SymBuffer<u32>,
     dev_comm: DeviceCommunicator,
     function: Function<(SymPtr<u32>, SymPtr<u32>, u64)>,
 }
 
-impl Host<'_> {
-    /// The closure outlives the world's kernels, since each test's does [`with_hosts`].
+impl Host {
+    fn new(comm: &Communicator) -> symfuse::Result<Self> {
+        let requirements = Requirements::new(8).mailbox_threads(32).board_slots(16).grid_barrier(true).multimem(true);
+        let (data, flags) = (comm.alloc(LEN as usize)?, comm.alloc(LEN as usize)?);
+        Ok(Self { data, flags, dev_comm: comm.device_communicator(requirements)?, function: comm.load(call, LSA_PTX)? })
+    }
+
+    /// The closure outlives the world's kernels, as [`with_hosts`] waits for them.
     fn launch(&self, side: Option<&SideStream>, grid: Grid, body: &Body<'_>) -> symfuse::Result<()> {
         let (grid, args) = (grid.barriers(1), (self.data.sym_ptr(), self.flags.sym_ptr(), &raw const *body as u64));
         // SAFETY: the simulator, which is under test, catches the mistakes.
@@ -71,13 +76,10 @@ impl Host<'_> {
 fn with_hosts<R: Send>(
     options: Options,
     ranks: usize,
-    work: impl Fn(&mut Host<'_>) -> symfuse::Result<R> + Sync,
+    work: impl Fn(&Communicator, &mut Host) -> symfuse::Result<R> + Sync,
 ) -> symfuse::Result<Vec<R>> {
     World::cpu(ranks, &options)?.each(|comm| {
-        let requirements = Requirements::new(8).mailbox_threads(32).board_slots(16).grid_barrier(true).multimem(true);
-        let (data, flags) = (comm.alloc(LEN as usize)?, comm.alloc(LEN as usize)?);
-        let (dev_comm, function) = (comm.device_communicator(requirements)?, comm.load(call, LSA_PTX)?);
-        let outcome = work(&mut Host { comm, data, flags, dev_comm, function });
+        let outcome = work(comm, &mut Host::new(comm)?);
         comm.synchronize().and(outcome)
     })
 }
@@ -89,7 +91,7 @@ fn seeded(seed: u64) -> Options {
 
 /// Each rank's host writes its data, launches `body`, and reads the data.
 fn simulate(seed: u64, ranks: usize, grid: Grid, body: Body<'_>) -> symfuse::Result<Vec<Vec<u32>>> {
-    with_hosts(seeded(seed), ranks, |host| {
+    with_hosts(seeded(seed), ranks, |_, host| {
         host.data.write(&[0; LEN as usize])?; // host writes
         host.launch(None, grid, &body)?;
         host.data.read() // host reads

@@ -21,6 +21,7 @@ pub fn register(suite: &mut Suite) {
         shared_memory_needs_a_sync_of_both_threads,
         blocks_need_a_grid_barrier,
         two_groups_share_an_index,
+        a_barrier_can_be_opened_again,
         streams_need_a_fork_and_a_join,
         an_access_before_awaiting_earlier_kernels,
         neighbouring_narrow_elements_do_not_race,
@@ -93,7 +94,7 @@ fn no_barrier_between_a_peers_read_and_the_next_kernel(_: Target) -> Outcome {
             Ok(())
         };
         let run = |seed| {
-            with_hosts(seeded(seed), 2, |host| {
+            with_hosts(seeded(seed), 2, |_, host| {
                 [&pull, &overwrite].into_iter().try_for_each(|body| host.launch(None, Grid::new(1, 1), body))
             })
         };
@@ -226,6 +227,11 @@ fn blocks_need_a_grid_barrier(_: Target) -> Outcome {
     Ok(())
 }
 
+fn a_barrier_can_be_opened_again(_: Target) -> Outcome {
+    assert_clean(|seed| simulate(seed, 2, Grid::new(2, 70), &|gpu| (0..3).try_for_each(|_| barrier(gpu).sync())));
+    Ok(())
+}
+
 fn two_groups_share_an_index(_: Target) -> Outcome {
     for (ranks, grid) in [(1, Grid::new(2, 32)), (4, Grid::new(3, 32)), (2, Grid::new(1, 64))] {
         assert_reported(SharedIndex, &[&["opens", "opens"]], &["barrier index 3"], |seed| {
@@ -262,8 +268,8 @@ fn streams_need_a_fork_and_a_join(_: Target) -> Outcome {
         Ok(())
     };
     let run = |seed, forks: bool, joins: bool| {
-        with_hosts(seeded(seed), 1, |host| {
-            let side = host.comm.side_stream()?;
+        with_hosts(seeded(seed), 1, |comm, host| {
+            let side = comm.side_stream()?;
             host.launch(None, Grid::new(1, 1), &on_own)?;
             forks.then(|| side.fork()).transpose()?;
             host.launch(Some(&side), Grid::new(1, 1), &on_side)?;
@@ -274,9 +280,9 @@ fn streams_need_a_fork_and_a_join(_: Target) -> Outcome {
     assert_reported(Race, &[&["own", "side"]], &["on side stream 1", "`fork`"], |seed| run(seed, false, true));
     assert_reported(Race, &[&["host", "side"]], &["`join` the side stream"], |seed| run(seed, true, false));
     assert_clean(|seed| run(seed, true, true).inspect(|data| assert_eq!(data[0][0], 2)));
-    let unjoined = with_hosts(seeded(0), 1, |host| {
-        let side = host.comm.side_stream()?;
-        host.comm.capture(|| side.fork().and_then(|()| host.launch(Some(&side), Grid::new(1, 1), &on_side)))
+    let unjoined = with_hosts(seeded(0), 1, |comm, host| {
+        let side = comm.side_stream()?;
+        comm.capture(|| side.fork().and_then(|()| host.launch(Some(&side), Grid::new(1, 1), &on_side)))
     });
     assert_error(unjoined, &["`join` it"]);
     Ok(())
@@ -322,7 +328,7 @@ fn the_check_can_be_turned_off(_: Target) -> Outcome {
         Ok(())
     };
     let run = |options| {
-        with_hosts(options, 1, |host| host.launch(None, Grid::new(2, 1), &body).and_then(|()| host.data.read()))
+        with_hosts(options, 1, |_, host| host.launch(None, Grid::new(2, 1), &body).and_then(|()| host.data.read()))
     };
     assert_error(run(Options::new()), &["a race"]);
     assert_eq!(run(Options::new().check_races(false))?[0][0], 7);

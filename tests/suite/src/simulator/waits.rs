@@ -3,13 +3,14 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "the mistakes are the point")]
 
 use std::collections::HashSet;
+use std::thread::sleep;
 use std::time::Duration;
 
 use symfuse::ReportKind::Deadlock;
 use symfuse::kernels::*;
-use symfuse::{Grid, Options};
+use symfuse::{Grid, Options, World};
 
-use super::{Body, Gpu, assert_clean, assert_reported, seeded, simulate, with_hosts};
+use super::{Body, Gpu, Host, assert_clean, assert_reported, seeded, simulate, with_hosts};
 use crate::common::harness::{CPU, Outcome, Suite, Target, assert_error, tests};
 
 pub fn register(suite: &mut Suite) {
@@ -17,6 +18,8 @@ pub fn register(suite: &mut Suite) {
         suite,
         CPU,
         everyone_waits,
+        a_block_spins_together,
+        a_rank_may_launch_in_the_next_round,
         a_rank_that_has_ended_cannot_signal,
         a_grid_that_no_gpu_holds,
         a_later_warp_or_block_sets_the_flag,
@@ -27,6 +30,9 @@ pub fn register(suite: &mut Suite) {
         the_seed_gives_the_order,
     );
 }
+
+/// Longer than it takes to report a deadlock.
+const LONG: Duration = Duration::from_millis(600);
 
 fn everyone_waits(_: Target) -> Outcome {
     assert_reported(
@@ -54,6 +60,28 @@ fn everyone_waits(_: Target) -> Outcome {
         })
     });
     Ok(())
+}
+
+fn a_block_spins_together(_: Target) -> Outcome {
+    let error = simulate(0, 1, Grid::new(1, 40), &|gpu| unsafe {
+        let flag = gpu.flags.local_slice();
+        while Block::this().broadcast(flag.atomic(0).load() + flag.read(1), 0) == 0 {}
+        Ok(())
+    });
+    assert_error(error, &["a deadlock"]);
+    Ok(())
+}
+
+fn a_rank_may_launch_in_the_next_round(_: Target) -> Outcome {
+    let meet: Body<'_> = &|gpu| unsafe { LsaBarrier::open(Block::this(), &gpu.comm, 0).sync() };
+    let world = World::cpu(2, &seeded(0))?;
+    let hosts = world.each(Host::new)?;
+    for turn in [0, 1] {
+        world.each_with(&hosts, |comm, host| {
+            (comm.rank() == turn).then(|| host.launch(None, Grid::new(1, 1), &meet).map(|()| sleep(LONG))).transpose()
+        })?;
+    }
+    Ok(world.each(|comm| comm.synchronize()).map(drop)?)
 }
 
 fn a_rank_that_has_ended_cannot_signal(_: Target) -> Outcome {
@@ -111,7 +139,7 @@ fn a_spin_on_a_raw_pointer_ends(_: Target) -> Outcome {
     };
     simulate(0, 2, Grid::new(3, 64), pass_back)?;
     let options = Options::new().timeout(Duration::from_millis(500));
-    let alone = with_hosts(options, 1, |host| host.launch(None, Grid::new(1, 1), &pass_back));
+    let alone = with_hosts(options, 1, |_, host| host.launch(None, Grid::new(1, 1), &pass_back));
     let text = alone.unwrap_err().to_string();
     assert!(text.contains("has got nowhere for 500ms") || text.contains("a deadlock"), "{text}");
     Ok(())
@@ -123,10 +151,10 @@ fn a_late_host_is_no_deadlock(_: Target) -> Outcome {
         Signals::open(Block::this(), &gpu.comm, gpu.flags.cast()).add(1 - gpu.rank, 0, 1);
         Ok(())
     };
-    with_hosts(seeded(0), 2, |host| {
-        let side = host.comm.side_stream()?;
+    with_hosts(seeded(0), 2, |comm, host| {
+        let side = comm.side_stream()?;
         host.launch(None, Grid::new(1, 1), &wait)?;
-        std::thread::sleep(Duration::from_millis(600 * u64::from(1 + host.comm.rank())));
+        sleep(LONG * (1 + comm.rank()));
         host.launch(Some(&side), Grid::new(1, 1), &send)
     })?;
     let spin: Body<'_> = &|gpu| unsafe {

@@ -76,12 +76,12 @@ fn fill<T: Element + Plain + PartialEq>(target: Target, value: T) -> Outcome {
 }
 
 fn an_index_out_of_bounds_is_a_fault(target: Target) -> Outcome {
-    for way in 0..6 {
+    for way in 0..7 {
         let outcome = target.new_world(1, Duration::from_secs(10))?.each(|comm| {
             let window = comm.alloc(4)?;
             transform(comm, overrun, Grid::new(1, 1), &[1; 4], |data| (data, window.sym_ptr(), way))
         });
-        let kind = if way == 5 { FaultKind::SharedMemory } else { FaultKind::OutOfBounds };
+        let kind = if way == 6 { FaultKind::SharedMemory } else { FaultKind::OutOfBounds };
         assert!(matches!(&outcome, Err(Error::Kernel { fault, .. }) if fault.kind() == kind), "{way}: {outcome:?}");
     }
     Ok(())
