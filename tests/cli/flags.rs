@@ -133,6 +133,7 @@ fn bad_flags_are_named_and_nothing_is_written() {
         ("--plot out.json", "name the same file"),
         ("--vs nccl", "--vs nccl needs a GPU"),
         ("--backend gpu", "no GPU"),
+        ("--check-races", "add --backend cpu"),
         ("--algo multimem -d int8 -b 8 -e 8", "cannot add i8"),
     ] {
         let output = symfuse(folder.path(), &format!("bench all-reduce -J out.json {flags}"));

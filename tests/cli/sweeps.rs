@@ -101,7 +101,7 @@ fn each_row_names_what_ran_and_the_flag_overrides_it() {
 fn the_fused_norm_is_timed_and_checked() {
     let folder = tempfile::tempdir().unwrap();
     let command = "bench all-reduce-rmsnorm --backend cpu --ranks 3 --tokens 1,5 --hidden 300 -d half --fp8 per-token";
-    let table = stdout_in(folder.path(), &format!("{command} -J out.json"));
+    let table = stdout_in(folder.path(), &format!("{command} --check-races -J out.json"));
     assert_eq!([0, 1, 3].map(|index| column(&table, index)), [["1", "5"], ["300", "300"], ["0", "0"]]);
     assert!(table.contains("Over unfused: geometric mean"));
     assert!(fs::read_to_string(folder.path().join("out.json")).unwrap().contains(r#""tokens": 5"#));

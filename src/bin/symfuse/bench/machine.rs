@@ -26,6 +26,10 @@ pub struct Common {
     #[arg(long, default_value = "auto", value_parser = ["auto", "gpu", "cpu"])]
     backend: String,
 
+    /// With --backend cpu, also look for races
+    #[arg(long)]
+    check_races: bool,
+
     /// The algorithm; lsa picks one-shot, two-shot or pull by size
     #[arg(long, default_value = "lsa", value_parser = one_of(ALGORITHMS))]
     pub algo: Named<Algorithm>,
@@ -88,6 +92,7 @@ impl Common {
     pub fn open(&self, launcher: Option<Launcher>, footprint: Footprint, options: Options) -> Result<World> {
         let (ranks, gpus, options) = (self.ranks(), self.gpus, &with_timeout(options, self.timeout));
         ensure!(ranks >= gpus, "--ranks {ranks} leaves some of the {gpus} GPUs of -g idle; lower -g");
+        ensure!(!self.check_races || self.backend == "cpu", "only the simulator looks for races; add --backend cpu");
         if let Some(launcher) = launcher {
             return join(launcher, footprint, options);
         }
@@ -95,7 +100,7 @@ impl Common {
         let on_cpu = |why: &str| {
             ensure!(self.vs.is_none(), "--vs nccl needs a GPU ({why}); leave it out to run on the CPU back end");
             footprint.fits_the_host([ranks, 1], true)?;
-            Ok(World::cpu(ranks as usize, &options.clone().check_races(false))?)
+            Ok(World::cpu(ranks as usize, &options.clone().check_races(self.check_races))?)
         };
         if self.backend == "cpu" {
             return on_cpu("--backend is cpu");
