@@ -14,6 +14,8 @@ pub struct Module {
     pub uses_variables: bool,
     /// Whether it uses the shared memory that a launch sizes.
     pub uses_shared_memory: bool,
+    /// Whether it has a `kernel_println!`.
+    pub prints: bool,
 }
 
 impl Module {
@@ -38,7 +40,8 @@ impl Module {
         }
         let variables = text.lines().filter(|line| line.starts_with('.') && line.contains(".global ")).count();
         let uses_variables = variables > 1 || text.matches("symfuse_fault_sink").count() > 1;
-        Some(Self { uses_shared_memory: text.contains(SHARED_USE), text, awaits_earlier_kernels, uses_variables })
+        let [uses_shared_memory, prints] = [SHARED_USE, "vprintf,"].map(|word| text.contains(word));
+        Some(Self { text, awaits_earlier_kernels, uses_variables, uses_shared_memory, prints })
     }
 }
 

@@ -67,6 +67,17 @@ kernel! {
         }
     }
 
+    /// Its array is more than CUDA's default stack.
+    pub unsafe fn look_up(_comm: DevComm, data: SliceMut<u32>) {
+        let mut table = [0; 700];
+        (0..).zip(&mut table).for_each(|(index, entry)| *entry = data.read(index));
+        data.write(0, table[table[0] as usize % 700]);
+    }
+
+    pub unsafe fn meet(comm: DevComm) -> Result<(), Timeout> {
+        LsaBarrier::open(Block::this(), &comm, 0).sync()
+    }
+
     pub unsafe fn greet(comm: DevComm, scale: f32) {
         let own = Block::this().thread_rank();
         kernel_println!("thread {own} of rank {} has {scale:.2} and {:?}", comm.world_team().rank(), [own; 2]);

@@ -20,6 +20,7 @@ pub fn register(suite: &mut Suite) {
         an_index_out_of_bounds_is_a_fault,
         a_generic_kernel_needs_its_instance,
         a_kernel_prints,
+        a_deep_stack_holds_up_no_neighbour,
     );
 }
 
@@ -117,5 +118,24 @@ fn a_kernel_prints(target: Target) -> Outcome {
             &cut_off
         ]
     );
+    Ok(())
+}
+
+fn a_deep_stack_holds_up_no_neighbour(target: Target) -> Outcome {
+    let found = target.world(2)?.each(|comm| {
+        let (dev_comm, mut data) = (comm.device_communicator(Requirements::new(1))?, comm.alloc_local(700)?);
+        let (meet, look_up) = (comm.load(groups::meet, TOOLBOX_PTX)?, comm.load(groups::look_up, TOOLBOX_PTX)?);
+        data.write(&Vec::from_iter(300..1000))?;
+        // Rank 0 launches both before rank 1 launches either.
+        std::thread::sleep(Duration::from_millis(300) * comm.rank());
+        // SAFETY: both ranks meet, and the data is the rank's own.
+        unsafe {
+            meet.launch(&dev_comm, Grid::new(1, 1), ())?;
+            look_up.launch(&dev_comm, Grid::new(1, 1), (data.as_slice_mut(),))?;
+        }
+        comm.host_barrier()?;
+        Ok(data.read()?[0])
+    })?;
+    assert_eq!(found, [600; 2]);
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{mem, ptr};
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUjit_option};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUjit_option, CUlimit};
 use cudarc::driver::{CudaContext, CudaStream, result};
 use symfuse_kernels::abi::FAULT_SINK_SYMBOL;
 
@@ -13,6 +13,9 @@ use super::capture::Relaxed;
 use super::driver::driver_version;
 use crate::backend::stream::Entered;
 use crate::{Error, Grid, Result, Stream, Version};
+
+/// Formatting calls through pointers, so the driver cannot tell its stack. A float takes up to 5 KiB.
+const STACK_FOR_PRINTING: usize = 8 << 10;
 
 pub(crate) struct Module {
     module: sys::CUmodule,
@@ -61,6 +64,8 @@ impl Module {
             }
             entry.max_shared_bytes = get(most_shared)?.unsigned_abs();
             entry.max_threads = get(CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?.unsigned_abs();
+            let frames = get(CUfunction_attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?.unsigned_abs() as usize;
+            reserve_stack(&entry.context, frames + if ptx.prints { STACK_FOR_PRINTING } else { 0 })?;
             if !ptx.uses_variables {
                 return Ok(entry);
             }
@@ -129,6 +134,16 @@ impl Drop for Module {
         // SAFETY: the clique keeps its modules until its kernels have ended.
         let _ = unsafe { result::module::unload(self.module) };
     }
+}
+
+/// Growing the threads' stacks waits for the whole GPU. Left to a launch, that would hold up the launch of a rank on
+/// the same GPU, for which a running kernel may be waiting.
+fn reserve_stack(context: &CudaContext, bytes: usize) -> Result<()> {
+    if context.get_limit(CUlimit::CU_LIMIT_STACK_SIZE)? < bytes {
+        let _mode = Relaxed::begin()?;
+        context.set_limit(CUlimit::CU_LIMIT_STACK_SIZE, bytes)?;
+    }
+    Ok(())
 }
 
 fn compile(ptx: &CStr, name: &str) -> Result<sys::CUmodule> {
