@@ -213,6 +213,16 @@ pub unsafe fn has_failed(sink: u64) -> bool {
     unsafe { failures(sink) != 0 }
 }
 
+/// The fence before a flag that publishes work. It tells whether the rank has failed, since work that a fault cut short
+/// must not look finished. That load is used only after the fence, so that the two overlap.
+#[inline(always)]
+pub unsafe fn has_failed_at_fence(sink: u64) -> bool {
+    // SAFETY: the sink is live.
+    let failures = unsafe { failures(sink) };
+    memory::release_fence();
+    thread::zero_or_not(failures) != 0
+}
+
 /// Not zero if the rank has failed.
 #[inline(always)]
 pub unsafe fn failures(sink: u64) -> u32 {

@@ -40,6 +40,7 @@ pub struct SliceMut<T> {
 fn reaches<T>(address: u64, len: u64, end: Option<u64>, action: &str) -> bool {
     let end = end.unwrap_or(u64::MAX);
     if end > len {
+        core::hint::cold_path();
         trace::explain_overrun(address, (end - 1).wrapping_mul(size_of::<T>() as u64), action, Some([end - 1, len]));
         fault::raise(FaultKind::OutOfBounds, [end - 1, len]);
     }

@@ -241,13 +241,11 @@ impl<C: Coop> LsaBarrier<C> {
         if self.failed || self.coop.thread_rank() >= signallers {
             return;
         }
-        // Work that a fault cut short must not look finished to the peers. The load overlaps the fence.
+        let sink = self.comm.fault_sink;
         // SAFETY: `comm` is live.
-        let failures = if RELEASE || checks::ENABLED { unsafe { fault::failures(self.comm.fault_sink) } } else { 0 };
-        if RELEASE {
-            memory::release_fence();
-        }
-        self.failed = thread::pinned_32(failures) != 0;
+        self.failed = unsafe {
+            if RELEASE { fault::has_failed_at_fence(sink) } else { checks::ENABLED && fault::has_failed(sink) }
+        };
         if self.failed {
             return;
         }

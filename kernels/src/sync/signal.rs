@@ -5,7 +5,7 @@ use core::mem::offset_of;
 use bytemuck::{Pod, Zeroable};
 
 use crate::abi;
-use crate::arch::{memory, thread, trace};
+use crate::arch::{memory, trace};
 use crate::coop::Coop;
 use crate::fault::{self, FaultKind, Timeout};
 use crate::memory::comm::DevComm;
@@ -175,13 +175,9 @@ impl<C: Coop> Signals<C> {
             self.coop.sync();
             if self.coop.thread_rank() == 0
                 && let Some(signal) = self.address(rank, index)
+                && !fault::has_failed_at_fence(self.comm.fault_sink)
             {
-                // Work that a fault cut short must not look finished. The load overlaps the fence.
-                let failures = fault::failures(self.comm.fault_sink);
-                memory::release_fence();
-                if thread::pinned_32(failures) == 0 {
-                    write(signal);
-                }
+                write(signal);
             }
         }
     }
@@ -196,6 +192,7 @@ impl<C: Coop> Signals<C> {
                 let target = target(signal + offset_of!(Signal, taken) as u64);
                 let lacking = await_count::<true>(&self.comm, signal, target, NOBODY);
                 if lacking != 0 {
+                    core::hint::cold_path();
                     fault::raise_to(self.comm.fault_sink, FaultKind::SignalTimeout, [index.into(), lacking.into()]);
                 }
                 has_come = lacking == 0;

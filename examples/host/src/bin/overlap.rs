@@ -12,10 +12,10 @@ fn main() -> symfuse::Result<()> {
         let tiles = own_tiles * comm.size();
         let (partial, ready) = (comm.alloc((tiles * TILE) as usize)?, comm.alloc(own_tiles as usize)?);
         let (mut sums, side) = (comm.alloc_local((own_tiles * TILE) as usize)?, comm.side_stream()?);
-        let dev_comm = comm.device_communicator(Requirements::new(4))?;
+        let dev_comm = comm.device_communicator(Requirements::new(16))?;
         let (producer, consumer) =
             (comm.load(produce, include_ptx!("examples"))?, comm.load(reduce_scatter, include_ptx!("examples"))?);
-        let (producing, consuming) = (Grid::new(64, 512).barriers(0), Grid::new(4, 512));
+        let (producing, consuming) = (Grid::new(tiles.min(128), 256).barriers(0), Grid::new(own_tiles.min(16), 128));
         let (partial, ready) = (partial.sym_ptr(), ready.sym_ptr());
 
         let time = |overlaps: bool| {

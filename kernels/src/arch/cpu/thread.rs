@@ -1,6 +1,8 @@
 //! A thread's place in the grid, group synchronisation and the clock.
 
-pub use core::convert::{identity as opaque, identity as opaque_32, identity as pinned, identity as pinned_32};
+pub use core::convert::{
+    identity as opaque, identity as opaque_32, identity as pinned, identity as pinned_32, identity as zero_or_not,
+};
 
 use symfuse_simulator::thread as simulated;
 pub use symfuse_simulator::thread::{

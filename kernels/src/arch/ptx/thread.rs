@@ -59,6 +59,9 @@ instructions! {
     /// Fixes a point among the memory accesses: the value is computed before it, and used after it.
     pub fn pinned(value: u64) -> copy: u64 = "mov.b64 {copy}, {value};";
     pub fn pinned_32(value: u32) -> copy: u32 = "mov.b32 {copy}, {value};";
+    /// Zero if `value` is. ptxas sees through a `mov`, but leaves a look at the clock behind a fence.
+    pub fn zero_or_not(value: u32) -> product: u32 =
+        "{{ .reg .b32 odd; mov.u32 odd, %clock; or.b32 odd, odd, 1; mul.lo.u32 {product}, {value}, odd; }}";
 
     pub fn now_ns() -> now: u64 = "mov.u64 {now}, %globaltimer;";
 

@@ -1,5 +1,6 @@
 //! Each order and scope is in the machine code, and a scalar conversion is the hardware's.
 
+use std::path::Path;
 use std::process::Command;
 
 use symfuse::kernels::{Order, Scope};
@@ -12,6 +13,7 @@ pub fn register(suite: &mut Suite) {
     for arch in TOOLBOX_PTX.archs() {
         suite.add_once(&format!("code::{arch}::atomics_have_their_order_and_scope"), || orders_and_scopes(arch));
     }
+    suite.add_once("code::the_failure_check_overlaps_the_fence", the_failure_check_overlaps_the_fence);
     suite.add_once("code::scalars_convert_in_hardware", scalars_convert_in_hardware);
 }
 
@@ -52,6 +54,16 @@ fn orders_and_scopes(arch: &str) -> Outcome {
         kernels += 1;
     }
     assert_eq!(kernels, 4 * ORDERS.len() * SCOPES.len());
+    Ok(())
+}
+
+fn the_failure_check_overlaps_the_fence() -> Outcome {
+    let list = |cubin: &Path| tool(Command::new("cuobjdump").args(["-sass", "-fun", "meet"]).arg(cubin));
+    let listing = assemble(TOOLBOX_PTX, "sm_90", list)?;
+    let (before, _) = listing.split_once("MEMBAR.ALL.SYS").unwrap();
+    let (register, between) = before.rsplit_once("LDG.E.STRONG.SYS ").unwrap().1.split_once(',').unwrap();
+    let mut later = between.lines().skip(1).flat_map(|line| line.split([' ', ',', '.']));
+    assert!(!later.any(|word| word == register), "{register} is waited for before the fence: {between}");
     Ok(())
 }
 
