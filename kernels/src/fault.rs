@@ -171,6 +171,8 @@ pub unsafe fn raise_to(sink: u64, kind: FaultKind, details: [u64; 2]) {
 /// Fails the rank. If this is the first cause, `write_more` gets the address of its [`FaultRecord`].
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub unsafe fn record(sink: u64, kind: u32, [a, b]: [u64; 2], write_more: impl FnOnce(u64)) {
+    // In the simulator, a thread that finds the rank failed may end the whole launch.
+    let _turn = crate::arch::trace::keep_turn();
     // SAFETY: the sink is live and so is its record, which only the first thread to get here writes.
     unsafe {
         if !has_failed(sink) && memory::add_to_flag(sink + offset_of!(FaultSink, failed) as u64, 1) == 0 {

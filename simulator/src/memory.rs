@@ -70,6 +70,7 @@ impl Memory {
     }
 
     /// The place of bytes that `rank` may use. As on the hardware, it can load the whole word of a buffer's last byte.
+    #[inline]
     pub fn find(&self, rank: u32, address: u64, bytes: u64, is_write: bool) -> Option<Place> {
         let place = self.place(address).filter(|&place| self.reaches(rank, place))?;
         let length = self.length(place);

@@ -253,11 +253,11 @@ mod tests {
         const NAME: &'static str = "sum";
     }
 
-    /// The value is zlib's CRC-32 of the name and the six words.
+    /// The value is zlib's CRC-32 of the name, extended by the six words in a separate program.
     #[test]
     fn the_hash_is_the_same_in_every_build() {
         let signed =
             Signed::new(&1024u64).with_buffer(true, Some(Location { offset: 16, number: 3, identity: 9 }), 4096);
-        assert_eq!(signed.for_launch(abi::Output::default()).hash, 0x527e7ebe);
+        assert_eq!(signed.for_launch(abi::Output::default()).hash, 0x8a829b2f);
     }
 }

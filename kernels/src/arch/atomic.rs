@@ -7,15 +7,7 @@ use half::{bf16, f16};
 
 pub use super::back_end::atomic::fence;
 use super::back_end::atomic::{load, store, update};
-use super::order::Scope;
-
-/// Where an access goes, whether it acquires and releases, and its scope.
-#[derive(Clone, Copy)]
-pub struct Strong {
-    pub address: u64,
-    pub halves: [bool; 2],
-    pub scope: Scope,
-}
+use super::order::Strong;
 
 pub trait Numbers: Pod {
     unsafe fn load(at: Strong) -> Self;

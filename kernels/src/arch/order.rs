@@ -39,3 +39,11 @@ impl Order {
         }
     }
 }
+
+/// Where an access goes, whether it acquires and releases, and its scope.
+#[derive(Clone, Copy)]
+pub struct Strong {
+    pub address: u64,
+    pub halves: [bool; 2],
+    pub scope: Scope,
+}

@@ -7,6 +7,13 @@ pub fn line() -> Line {
     Line
 }
 
+pub struct KeptTurn;
+
+#[inline(always)]
+pub fn keep_turn() -> KeptTurn {
+    KeptTurn
+}
+
 #[inline(always)]
 pub fn claim(_address: u64, _what: &str, _index: u32, _thread_rank: u32) {}
 

@@ -2,8 +2,8 @@
 
 use core::marker::PhantomData;
 
-use crate::arch::atomic::{self, Integers, Numbers, Strong, Sums, Words};
-use crate::arch::order::{Order, Scope};
+use crate::arch::atomic::{self, Integers, Numbers, Sums, Words};
+use crate::arch::order::{Order, Scope, Strong};
 use crate::arch::pack::into_word;
 use crate::arch::trace;
 

@@ -51,6 +51,7 @@ impl State {
     }
 
     /// Finds and counts an access of the current thread. If it is out of bounds, the rank's monitor is told why.
+    #[inline]
     pub fn admit(&mut self, address: u64, bytes: u64, access: Access) -> Result<Target, Violation> {
         let (actor, is_write) = (self.actor(), access == Access::Store);
         let thread = &mut self.threads[self.current];

@@ -89,6 +89,7 @@ pub struct Thread {
     pub stray: Option<[u64; 2]>,
     /// The bytes that it keeps of each load, if not all.
     pub kept: Option<Range<u64>>,
+    pub keeps_turn: bool,
     pub vote: Vote,
     pub report: Option<fn(Violation)>,
     way: usize,

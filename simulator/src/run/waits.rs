@@ -130,6 +130,9 @@ impl State {
     pub(super) fn pause(&mut self, why: Pause) {
         match why {
             Pause::Sync(group) => return self.arrive(group),
+            Pause::Turn | Pause::Spin | Pause::Preempted if self.thread().keeps_turn => {
+                return self.ready.push_front(self.current);
+            }
             Pause::Turn => return self.ready.push_back(self.current),
             Pause::Stop => return self.doomed.push(self.actor()),
             Pause::Poll => {}

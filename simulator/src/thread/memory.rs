@@ -39,6 +39,7 @@ fn check_alignment(address: u64, bytes: u64) {
 
 /// Checks a plain access of any size and alignment. Tells which bytes count, and whether the thread's turn is over.
 /// A write has its `bits`, if they are known.
+#[inline(always)]
 fn plain(address: u64, bytes: u64, is_write: bool, bits: Option<&[u8]>) -> (Range<u64>, bool) {
     let outcome = with(|state| {
         let target = state.admit(address, bytes, if is_write { Access::Store } else { Access::Load })?;
@@ -54,6 +55,22 @@ fn plain(address: u64, bytes: u64, is_write: bool, bits: Option<&[u8]>) -> (Rang
     outcome.unwrap_or_else(|violation| refuse(violation))
 }
 
+/// Most accesses are whole packs, which need no call.
+///
+/// # Safety
+///
+/// That of [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: the same contract.
+    unsafe {
+        match bytes {
+            16 => to.cast::<u128>().write_unaligned(from.cast::<u128>().read_unaligned()),
+            _ => ptr::copy_nonoverlapping(from, to, bytes),
+        }
+    }
+}
+
 /// Loads a power of two of aligned bytes, up to 16.
 #[inline(never)]
 pub fn load(address: u64, bytes: u64) -> u128 {
@@ -62,7 +79,7 @@ pub fn load(address: u64, bytes: u64) -> u128 {
     let (mut bits, [start, end]) = ([DROPPED; 16], [kept.start, kept.end].map(|at| at as usize));
     bits[bytes.min(16) as usize..].fill(0);
     // SAFETY: the memory is mapped, and only this thread of the simulator is running.
-    unsafe { ptr::copy_nonoverlapping((address as *const u8).add(start), bits[start..].as_mut_ptr(), end - start) };
+    unsafe { copy((address as *const u8).add(start), bits[start..].as_mut_ptr(), end - start) };
     is_turn_over.then(|| pause(Pause::Turn));
     u128::from_le_bytes(bits)
 }
@@ -87,9 +104,11 @@ fn set_kept(kept: Option<Range<u64>>) {
 #[inline(never)]
 pub unsafe fn store(address: u64, bytes: u64, bits: u128) {
     check_alignment(address, bytes);
-    let (_, is_turn_over) = plain(address, bytes, true, Some(&bits.to_le_bytes()[..bytes as usize]));
+    let bits = bits.to_le_bytes();
+    // Nobody polls a whole pack, and comparing would wait for its memory.
+    let (_, is_turn_over) = plain(address, bytes, true, (bytes < 16).then(|| &bits[..bytes as usize]));
     // SAFETY: the memory is mapped, and only this thread of the simulator is running.
-    unsafe { ptr::copy_nonoverlapping(bits.to_le_bytes().as_ptr(), address as *mut u8, bytes.min(16) as usize) };
+    unsafe { copy(bits.as_ptr(), address as *mut u8, bytes.min(16) as usize) };
     is_turn_over.then(|| pause(Pause::Turn));
 }
 

@@ -159,3 +159,20 @@ impl Drop for Line {
         }
     }
 }
+
+/// Until it is dropped, no other thread runs unless this one waits.
+pub struct KeptTurn(());
+
+/// Keeps the other threads from [stopping](stop) the launch in the middle of what follows.
+pub fn keep_turn() -> KeptTurn {
+    with(|state| state.thread().keeps_turn = true);
+    KeptTurn(())
+}
+
+impl Drop for KeptTurn {
+    fn drop(&mut self) {
+        if is_in_kernel() {
+            with(|state| state.thread().keeps_turn = false);
+        }
+    }
+}

@@ -3,8 +3,7 @@
 use symfuse_simulator::{self as simulator, thread};
 
 use super::math::{add_f32, flushed};
-use crate::arch::atomic::Strong;
-use crate::arch::order::Scope;
+use crate::arch::order::{Scope, Strong};
 
 pub fn simulated(Strong { address, halves: [acquires, releases], scope }: Strong, bytes: usize) -> thread::Strong {
     let scope = match scope {

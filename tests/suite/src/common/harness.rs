@@ -66,6 +66,14 @@ impl Target {
         Ok(world)
     }
 
+    /// One that looks for no races, for sweeps of arithmetic over protocols that other tests check.
+    pub fn world_for_bits(self, ranks: usize) -> Outcome<Arc<World>> {
+        match self {
+            Self::Cpu => Ok(Arc::new(self.world_with(ranks, &Options::new().check_races(false))?)),
+            _ => self.world(ranks),
+        }
+    }
+
     pub fn new_world(self, ranks: usize, timeout: Duration) -> Outcome<World> {
         self.world_with(ranks, &Options::new().timeout(timeout))
     }

@@ -112,12 +112,12 @@ fn same_bits<T: Scalar>(world: &World, options: CollectiveOptions, op: ReduceOp)
 }
 
 fn every_operator<T: Scalar>(target: Target) -> Outcome {
-    let world = target.world(3)?;
+    let world = target.world_for_bits(3)?;
     OPS.into_iter().try_for_each(|op| same_bits::<T>(&world, CollectiveOptions::new().block_threads(64), op))?;
     // The usual numbers of ranks have code of their own.
     [2, 4, 8]
         .into_iter()
-        .try_for_each(|ranks| same_bits::<T>(&*target.world(ranks)?, CollectiveOptions::new(), ReduceOp::Sum))
+        .try_for_each(|ranks| same_bits::<T>(&*target.world_for_bits(ranks)?, CollectiveOptions::new(), ReduceOp::Sum))
 }
 
 fn multimem_sums(target: Target) -> Outcome {
