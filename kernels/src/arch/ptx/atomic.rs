@@ -4,13 +4,14 @@ use crate::arch::order::Scope;
 
 /// One `asm!` for each scope, which goes between two texts.
 macro_rules! scoped {
-    ($scope:expr, $before:expr, $after:expr $(, $($operands:tt)*)?) => {
+    ($scope:expr, $before:expr, $after:expr $(, $($operands:tt)*)?) => {{
+        use $crate::arch::order::Scope;
         match $scope {
             Scope::Block => core::arch::asm!(concat!($before, ".cta", $after), $($($operands)*,)? options(nostack)),
             Scope::Gpu => core::arch::asm!(concat!($before, ".gpu", $after), $($($operands)*,)? options(nostack)),
             Scope::System => core::arch::asm!(concat!($before, ".sys", $after), $($($operands)*,)? options(nostack)),
         }
-    };
+    }};
 }
 
 /// And for each of an instruction's orders.
