@@ -1,6 +1,6 @@
 //! Taking whole functions and entries out of a text.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::iter;
 
 pub(crate) const ENTRY: &str = ".visible .entry ";
@@ -31,6 +31,24 @@ fn name_in(first_line: &str) -> &str {
     let after_result = first_line.split_once(" (.param ").and_then(|(_, rest)| rest.split_once(')'));
     let mut words = after_result.map_or(first_line, |(_, rest)| rest).split([' ', '(', '\n']);
     words.find(|word| !word.is_empty() && !word.starts_with('.')).unwrap_or_default()
+}
+
+/// Whether `body` names `wanted`, itself or through the functions and the tables of pointers that `ptx` has.
+pub(crate) fn reaches<'a>(ptx: &'a str, body: &'a str, wanted: &str) -> bool {
+    let variable = |line: &'a str| line.split_once(" = ")?.0.rsplit(' ').next()?.split('[').next();
+    // A definition comes after its declaration, and so replaces it.
+    let mut unvisited: HashMap<_, _> =
+        pieces(ptx).filter_map(|(name, piece)| Some((name.or_else(|| variable(piece))?, piece))).collect();
+    let mut pending = vec![body];
+    while let Some(text) = pending.pop() {
+        for word in text.split(|letter: char| !letter.is_alphanumeric() && !"_$".contains(letter)) {
+            if word == wanted {
+                return true;
+            }
+            pending.extend(unvisited.remove(word));
+        }
+    }
+    false
 }
 
 /// Drops the functions in which the switch adds fp8, and all that call them. For a crate in which nothing

@@ -1,7 +1,10 @@
 //! Cutting one kernel out of a crate's text.
 
 use crate::finish::SHARED_USE;
-use crate::functions::{ENTRY, pieces};
+use crate::functions::{ENTRY, pieces, reaches};
+
+/// The driver's function behind `kernel_println!`.
+const PRINT: &str = "vprintf";
 
 /// A text with one kernel, for the driver to compile.
 #[derive(Clone, Debug)]
@@ -14,7 +17,7 @@ pub struct Module {
     pub uses_variables: bool,
     /// Whether it uses the shared memory that a launch sizes.
     pub uses_shared_memory: bool,
-    /// Whether it has a `kernel_println!`.
+    /// Whether it can reach a `kernel_println!`.
     pub prints: bool,
 }
 
@@ -40,7 +43,8 @@ impl Module {
         }
         let variables = text.lines().filter(|line| line.starts_with('.') && line.contains(".global ")).count();
         let uses_variables = variables > 1 || text.matches("symfuse_fault_sink").count() > 1;
-        let [uses_shared_memory, prints] = [SHARED_USE, "vprintf,"].map(|word| text.contains(word));
+        let uses_shared_memory = text.contains(SHARED_USE);
+        let prints = text.contains(PRINT) && reaches(&text, kernel?, PRINT);
         Some(Self { text, awaits_earlier_kernels, uses_variables, uses_shared_memory, prints })
     }
 }
@@ -93,6 +97,15 @@ mod tests {
     #[test]
     fn only_a_wait_in_the_entry_itself_counts() {
         assert!(!module("ret;", ".func f()\n{\n\tgriddepcontrol.wait;\n}\n").awaits_earlier_kernels);
+    }
+
+    #[test]
+    fn a_kernel_prints_only_if_it_can_reach_a_print() {
+        let functions = ".extern .func vprintf\n()\n;\n.func print\n()\n;\n.global .u64 table$1[1] = {outer};\n\
+            .func outer()\n{\n\tcall.uni print, ();\n}\n.func print()\n{\n\tcall.uni vprintf, ();\n}\n\
+            .func printer()\n{\n\tcall.uni printer, ();\n}\n";
+        let bodies = ["ret;", "call.uni printer, ();", "call.uni outer, ();", "mov.b64 %rd1, table$1;"];
+        assert_eq!(bodies.map(|body| module(body, functions).prints), [false, false, true, true]);
     }
 
     #[test]

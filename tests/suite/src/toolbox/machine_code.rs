@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use symfuse::kernels::{Order, Scope};
+use symfuse_ptx::Target;
 use symfuse_test_kernels::toolbox::atomics::{ORDERS, SCOPES};
 
 use crate::common::harness::{Outcome, Suite, TOOLBOX_PTX};
@@ -15,6 +16,7 @@ pub fn register(suite: &mut Suite) {
     }
     suite.add_once("code::the_failure_check_overlaps_the_fence", the_failure_check_overlaps_the_fence);
     suite.add_once("code::scalars_convert_in_hardware", scalars_convert_in_hardware);
+    suite.add_once("code::only_a_kernel_that_prints_needs_the_stack", only_a_kernel_that_prints_needs_the_stack);
 }
 
 /// A release is a `MEMBAR` before the access. An acquire beyond the block empties the L1 cache after it.
@@ -74,6 +76,15 @@ fn scalars_convert_in_hardware() -> Outcome {
         let statements =
             body.lines().filter(|line| line.ends_with([';', '}']) && !line.trim().starts_with('.')).count();
         assert!(body.contains(&format!("cvt.rn.{element}x2.f32")) && statements <= 16, "{body}");
+    }
+    Ok(())
+}
+
+fn only_a_kernel_that_prints_needs_the_stack() -> Outcome {
+    let target =
+        Target { compute_capability: (9, 0), knows_families: true, may_start_next_early: true, max_threads: None };
+    for (name, prints) in [("greet", true), ("meet", false), ("look_up", false)] {
+        assert_eq!(TOOLBOX_PTX.extract(name, target).unwrap().prints, prints, "{name}");
     }
     Ok(())
 }

@@ -1,8 +1,9 @@
 //! One kernel, compiled for one GPU.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_void};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUjit_option, CUlimit};
@@ -12,6 +13,7 @@ use symfuse_kernels::abi::FAULT_SINK_SYMBOL;
 use super::capture::Relaxed;
 use super::driver::driver_version;
 use crate::backend::stream::Entered;
+use crate::common::threads::lock;
 use crate::{Error, Grid, Result, Stream, Version};
 
 /// Formatting calls through pointers, so the driver cannot tell its stack. A float takes up to 5 KiB.
@@ -139,9 +141,15 @@ impl Drop for Module {
 /// Growing the threads' stacks waits for the whole GPU. Left to a launch, that would hold up the launch of a rank on
 /// the same GPU, for which a running kernel may be waiting.
 fn reserve_stack(context: &CudaContext, bytes: usize) -> Result<()> {
-    if context.get_limit(CUlimit::CU_LIMIT_STACK_SIZE)? < bytes {
-        let _mode = Relaxed::begin()?;
-        context.set_limit(CUlimit::CU_LIMIT_STACK_SIZE, bytes)?;
+    /// All communicators on a GPU share its limit, and none may lower what another has just raised.
+    static GROWING: Mutex<BTreeMap<usize, Arc<Mutex<()>>>> = Mutex::new(BTreeMap::new());
+    let is_short = || context.get_limit(CUlimit::CU_LIMIT_STACK_SIZE).map(|limit| limit < bytes);
+    if is_short()? {
+        let of_gpu = lock(&GROWING).entry(context.ordinal()).or_default().clone();
+        let (_turn, _mode) = (lock(&of_gpu), Relaxed::begin()?);
+        if is_short()? {
+            context.set_limit(CUlimit::CU_LIMIT_STACK_SIZE, bytes)?;
+        }
     }
     Ok(())
 }
