@@ -28,7 +28,7 @@ impl Grid {
     }
 
     /// How many barrier indices the kernel uses, if not one for each block. With none, its blocks
-    /// need not be resident together.
+    /// need not be resident together, unless its device communicator has a grid barrier.
     pub const fn barriers(self, barriers: u32) -> Self {
         Self { barriers: Some(barriers), ..self }
     }

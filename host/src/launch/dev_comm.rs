@@ -143,7 +143,7 @@ impl DeviceCommunicator {
 
     /// Whether the blocks of a launch may wait for each other, or for their peers.
     pub(crate) fn lets_wait(&self, grid: Grid) -> bool {
-        grid.barriers.map_or(self.handle.barriers() > 0 || self.has_grid_barrier, |barriers| barriers > 0)
+        self.has_grid_barrier || grid.barriers.unwrap_or(self.handle.barriers()) > 0
     }
 
     /// What kernels receive.

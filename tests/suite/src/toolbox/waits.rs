@@ -147,21 +147,26 @@ fn both_give_up_at_the_deadline(target: Target) -> Outcome {
     Ok(())
 }
 
-fn launch_mirror(target: Target, requirements: Requirements, blocks: u32) -> Outcome<symfuse::Result<Vec<()>>> {
+fn launch_mirror(target: Target, requirements: Requirements, grid: Grid) -> Outcome<symfuse::Result<Vec<()>>> {
     Ok(target.new_world(1, 5 * SHORT_TIMEOUT)?.each(|comm| {
-        let (data, dev_comm) = (comm.alloc(32 * blocks as usize)?, comm.device_communicator(requirements)?);
+        let (data, dev_comm) = (comm.alloc(32 * grid.totals()?.0 as usize)?, comm.device_communicator(requirements)?);
         // SAFETY: each thread has its word.
-        unsafe { comm.load(mirror, TOOLBOX_PTX)?.launch(&dev_comm, Grid::new(blocks, 32), (data.sym_ptr(), 1, 0)) }?;
+        unsafe { comm.load(mirror, TOOLBOX_PTX)?.launch(&dev_comm, grid, (data.sym_ptr(), 1, 0)) }?;
         comm.synchronize()
     }))
 }
 
 fn a_grid_barrier_is_asked_for(target: Target) -> Outcome {
-    assert_error(launch_mirror(target, Requirements::new(2), 2)?, &["no grid barrier", "grid_barrier(true)"]);
+    assert_error(
+        launch_mirror(target, Requirements::new(2), Grid::new(2, 32))?,
+        &["no grid barrier", "grid_barrier(true)"],
+    );
     Ok(())
 }
 
 fn a_grid_barrier_needs_a_resident_grid(target: Target) -> Outcome {
-    assert_error(launch_mirror(target, Requirements::new(0).grid_barrier(true), 9000)?, &["cannot be resident"]);
+    for grid in [Grid::new(9000, 32), Grid::new(9000, 32).barriers(0)] {
+        assert_error(launch_mirror(target, Requirements::new(0).grid_barrier(true), grid)?, &["cannot be resident"]);
+    }
     Ok(())
 }
