@@ -35,6 +35,6 @@ pub mod thread;
 pub use check::{Order, Scope};
 pub use clock::running_time;
 pub use links::{Access, Traffic};
-pub use machine::{Buffer, Condition, Failure, Job, Launch, Machine, Monitor, Presence, Rank, STREAMS};
+pub use machine::{Buffer, Condition, Failure, GAP, Job, Launch, Machine, Monitor, Presence, Rank, STREAMS};
 pub use report::{Party, Report, ReportKind};
 pub use simulator::Simulator;

@@ -10,6 +10,8 @@ use crate::report::Report;
 
 /// How many streams a rank can have.
 pub const STREAMS: u32 = 255;
+/// The unused bytes around each buffer, so that an overrun is a fault, and is blamed on the right one.
+pub const GAP: u64 = 2 << 20;
 
 /// The simulated GPUs. The default has one, and no memory.
 pub struct Machine {

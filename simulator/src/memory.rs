@@ -78,12 +78,6 @@ impl Memory {
         (place.offset < length && bytes <= limit - place.offset).then_some(place)
     }
 
-    /// Whether `address` is in the buffer that `first` is in or behind, and not before it.
-    pub fn is_same_or_later(&self, first: u64, address: u64) -> bool {
-        let buffer_of = |address| self.place(address).map(|place| (place.buffer, place.rank));
-        first <= address && buffer_of(first).is_some() && buffer_of(first) == buffer_of(address)
-    }
-
     pub fn reaches(&self, rank: u32, place: Place) -> bool {
         match self.buffers[place.buffer].buffer.owner {
             Some(owner) => [rank, place.rank] == [owner; 2],

@@ -36,7 +36,7 @@ impl Simulator {
         let _ = answered.recv();
     }
 
-    /// Lets kernels use `buffer`, which overlaps no other.
+    /// Lets kernels use `buffer`, which keeps a [`GAP`](crate::GAP) from every other.
     ///
     /// # Safety
     ///

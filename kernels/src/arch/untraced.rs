@@ -18,7 +18,9 @@ pub fn keep_turn() -> KeptTurn {
 pub fn claim(_address: u64, _what: &str, _index: u32, _thread_rank: u32) {}
 
 #[inline(always)]
-pub fn note_stray(_base: u64, _address: u64) {}
+pub fn confine(_base: u64, address: u64) -> u64 {
+    address
+}
 
 #[inline(always)]
 pub fn explain_overrun(_base: u64, _offset: u64, _action: &str, _slice: Option<[u64; 2]>) {}

@@ -144,10 +144,8 @@ impl<T> SymPtr<T> {
     #[inline(always)]
     fn address_on(self, lsa_rank: u32) -> u64 {
         let base = self.window.base_of(lsa_rank);
-        if self.offset > self.window.bytes {
-            trace::note_stray(base, base.wrapping_add(self.offset));
-        }
-        base.wrapping_add(self.offset)
+        let address = base.wrapping_add(self.offset);
+        if self.offset > self.window.bytes { trace::confine(base, address) } else { address }
     }
 
     /// Checks that `bytes` from here lie in the window, on ranks that this one can reach.

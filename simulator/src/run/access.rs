@@ -5,7 +5,19 @@ use std::rc::Rc;
 use super::{Block, HostAccess, State};
 use crate::check::{Actor, ByAddress, History, Record, Scope, Shadow, Site, Step};
 use crate::links::Access;
+use crate::machine::GAP;
 use crate::memory::{Memory, Place};
+
+/// A confined pointer is as aligned as the one that was meant, up to this.
+const KEPT_ALIGNMENT: u64 = 4096;
+
+/// A pointer that was made from the buffer at `base` and lies outside it, and the one that the kernel got for it.
+#[derive(Clone, Copy)]
+pub struct Stray {
+    base: u64,
+    meant: u64,
+    given: u64,
+}
 
 /// An access at which a GPU would have faulted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,8 +67,7 @@ impl State {
     pub fn admit(&mut self, address: u64, bytes: u64, access: Access) -> Result<Target, Violation> {
         let (actor, is_write) = (self.actor(), access == Access::Store);
         let thread = &mut self.threads[self.current];
-        let stray = thread.stray.filter(|&[_, stray]| self.memory.is_same_or_later(stray, address));
-        if let Some(place) = self.memory.find(actor.rank(), address, bytes, is_write).filter(|_| stray.is_none()) {
+        if let Some(place) = self.memory.find(actor.rank(), address, bytes, is_write) {
             thread.first_access.get_or_insert((thread.site, address));
             let stream = &mut self.gpus[actor.rank() as usize].streams[actor.stream() as usize];
             if let Some(run) = &mut stream.run {
@@ -72,9 +83,23 @@ impl State {
         if thread.stack.contains(&address) || private.iter().any(|range| range.contains(&address)) {
             return Ok(Target::Unchecked);
         }
-        let base = stray.map(|[base, _]| base).or_else(|| self.memory.nearest(address)).unwrap_or(address);
-        self.explain_overrun(base, address.wrapping_sub(base) as i64, if is_write { "writes" } else { "reads" }, None);
+        let (base, meant) = match thread.stray.filter(|stray| stray.given.abs_diff(address) < GAP / 4) {
+            Some(Stray { base, meant, given }) => (base, meant.wrapping_add(address.wrapping_sub(given))),
+            None => (self.memory.nearest(address).unwrap_or(address), address),
+        };
+        self.explain_overrun(base, meant.wrapping_sub(base) as i64, if is_write { "writes" } else { "reads" }, None);
         Err(Violation::Unmapped { address, bytes })
+    }
+
+    /// See [`confine`](crate::thread::confine).
+    pub fn confine(&mut self, base: u64, meant: u64) -> u64 {
+        let is_mapped = self.memory.place(meant).is_some_and(|place| place.offset < self.memory.length(place));
+        let given = self.memory.place(base).filter(|_| is_mapped).map_or(meant, |own| {
+            let end = base - own.offset + self.memory.length(own);
+            (end + GAP / 2).next_multiple_of(KEPT_ALIGNMENT) + meant % KEPT_ALIGNMENT
+        });
+        self.thread().stray = Some(Stray { base, meant, given });
+        given
     }
 
     pub(super) fn record(&mut self, is_write: bool, scope: Option<Scope>) -> Record {

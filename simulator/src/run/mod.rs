@@ -25,6 +25,7 @@ use slab::Slab;
 pub use streams::{Command, HostAccess};
 pub use waits::Pause;
 
+use self::access::Stray;
 use self::streams::{Gpu, Run};
 use self::waits::{Polls, Waits};
 use crate::check::{Actor, History, Joins, Record, Released, Site, Step, View};
@@ -85,8 +86,8 @@ pub struct Thread {
     block: usize,
     pub index: u16,
     pub site: Site,
-    /// A buffer's start, and a pointer that was made from it and lies outside it.
-    pub stray: Option<[u64; 2]>,
+    /// The last that it made.
+    stray: Option<Stray>,
     /// The bytes that it keeps of each load, if not all.
     pub kept: Option<Range<u64>>,
     pub keeps_turn: bool,

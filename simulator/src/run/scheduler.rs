@@ -136,6 +136,7 @@ impl Scheduler {
     /// Sees to the threads that wait.
     fn look(&mut self) {
         let (state, now) = (self.state.get_mut(), running_time());
+        state.waits.known_progress = state.waits.progress;
         let stalled = self.progress.of(state.waits.progress, now);
         let quiet = self.activity.of(state.waits.progress + state.waits.activity, now);
         let has_spun = self.spins.of(state.waits.spins, now) < HOPELESS_SPIN && state.waits.spins > 0;

@@ -54,6 +54,8 @@ pub struct Waits {
     pub activity: u64,
     pub spins: u64,
     pub ended_threads: u64,
+    /// The progress that the scheduler last saw.
+    pub known_progress: u64,
 }
 
 impl State {
@@ -96,7 +98,12 @@ impl State {
         }
     }
 
-    /// The current thread has written memory that others can read.
+    /// Whether [`note_progress`](Self::note_progress) would matter. If not, a store need not wait for the old bits.
+    pub fn is_progress_news(&mut self) -> bool {
+        self.waits.progress == self.waits.known_progress || !self.thread().polls.values.is_empty()
+    }
+
+    /// The current thread has changed memory that others can read.
     pub fn note_progress(&mut self) {
         self.waits.progress += 1;
         let polls = &mut self.thread().polls;

@@ -38,7 +38,7 @@ fn check_alignment(address: u64, bytes: u64) {
 }
 
 /// Checks a plain access of any size and alignment. Tells which bytes count, and whether the thread's turn is over.
-/// A write has its `bits`, if they are known.
+/// A write has its `bits`, if they are known. Without them it is no progress, like one that the simulator never sees.
 #[inline(always)]
 fn plain(address: u64, bytes: u64, is_write: bool, bits: Option<&[u8]>) -> (Range<u64>, bool) {
     let outcome = with(|state| {
@@ -47,8 +47,8 @@ fn plain(address: u64, bytes: u64, is_write: bool, bits: Option<&[u8]>) -> (Rang
         state.check_plain(target.at(kept.start), kept.end - kept.start, is_write);
         let is_shared = !matches!(target, Target::Unchecked);
         // SAFETY: the memory is mapped.
-        let is_same = |bits: &[u8]| bits == unsafe { slice::from_raw_parts(address as *const u8, bits.len()) };
-        (is_shared && is_write && !bits.is_some_and(is_same)).then(|| state.note_progress());
+        let is_change = |bits: &[u8]| bits != unsafe { slice::from_raw_parts(address as *const u8, bits.len()) };
+        (is_shared && state.is_progress_news() && bits.is_some_and(is_change)).then(|| state.note_progress());
         matches!(target, Target::Global(_)).then(|| state.note_work(address));
         Ok((kept, is_shared && state.is_turn_over()))
     });
@@ -105,8 +105,7 @@ fn set_kept(kept: Option<Range<u64>>) {
 pub unsafe fn store(address: u64, bytes: u64, bits: u128) {
     check_alignment(address, bytes);
     let bits = bits.to_le_bytes();
-    // Nobody polls a whole pack, and comparing would wait for its memory.
-    let (_, is_turn_over) = plain(address, bytes, true, (bytes < 16).then(|| &bits[..bytes as usize]));
+    let (_, is_turn_over) = plain(address, bytes, true, Some(&bits[..bytes.min(16) as usize]));
     // SAFETY: the memory is mapped, and only this thread of the simulator is running.
     unsafe { copy(bits.as_ptr(), address as *mut u8, bytes.min(16) as usize) };
     is_turn_over.then(|| pause(Pause::Turn));
@@ -188,10 +187,10 @@ pub fn claim(address: u64, what: &str, index: u32, thread_rank: u32) {
     with(|state| state.claim(address, what, index, thread_rank));
 }
 
-/// Says that `address` was made from the buffer at `base`, and is outside it. If it is in another buffer, an access
-/// through it is out of bounds all the same. Outside a kernel this does nothing.
-pub fn note_stray(base: u64, address: u64) {
-    is_in_kernel().then(|| with(|state| state.thread().stray = Some([base, address])));
+/// What to use for `address`, which was made from the buffer at `base` and is outside it. If it is in another buffer, this
+/// is one in the gap after its own, so that an access is out of bounds all the same. Outside a kernel it is `address`.
+pub fn confine(base: u64, address: u64) -> u64 {
+    if is_in_kernel() { with(|state| state.confine(base, address)) } else { address }
 }
 
 /// Gives the details of the fault that this thread is about to raise, for an `action` on the byte that is `offset`

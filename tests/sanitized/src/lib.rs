@@ -2,8 +2,8 @@
 
 #![cfg(test)]
 
-use sanitized_kernels::{count, pass, poke, reverse, swap};
-use symfuse::ReportKind::{self, OutOfBounds, Race};
+use sanitized_kernels::{count, idle, pass, poke, reverse, swap};
+use symfuse::ReportKind::{self, Deadlock, OutOfBounds, Race};
 use symfuse::kernels::{Kernel, SymPtr};
 use symfuse::{Grid, Options, Ptx, Requirements, Result, World};
 
@@ -83,4 +83,10 @@ fn a_lock_needs_its_acquire() {
         assert_reported(case, [0, is_cores], Race, &["counts", "counts"], "element 0");
         assert_eq!(run(0, case, [1, is_cores]).unwrap()[0][0], 2);
     }
+}
+
+#[test]
+fn a_raw_write_does_not_hide_a_deadlock() {
+    let error = run(0, (idle, 1, Grid::new(1, 1)), [7, 0]).unwrap_err();
+    assert_eq!(error.report().map(|report| report.kind), Some(Deadlock), "{error}");
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
-use symfuse_simulator::{Buffer, Machine, Simulator};
+use symfuse_simulator::{Buffer, GAP, Machine, Simulator};
 
 use crate::backend::rank::Label;
 use crate::common::threads::lock;
@@ -15,8 +15,6 @@ pub const STRIDE_4G: u8 = 16;
 pub const STRIDE: u64 = (STRIDE_4G as u64) << 32;
 /// A multiple of every page size.
 const GRANULE: u64 = 64 << 10;
-/// The unused bytes around each buffer, so that an overrun is a fault, and is blamed on the right one.
-const GAP: u64 = 2 << 20;
 
 pub struct FlatRange {
     map: MmapRaw,

@@ -76,4 +76,11 @@ kernel! {
         }
         *word.add(16) = *word; // reads
     }
+
+    /// Waits for a flag that nobody sets, and meanwhile writes one value again and again.
+    pub unsafe fn idle(_comm: DevComm, data: SymPtr<u32>, value: u32, _unused: u32) {
+        while Atomic::new(data.local()).load() == 0 {
+            *data.add(1).local() = value;
+        }
+    }
 }

@@ -10,7 +10,14 @@ use super::{Body, Gpu, LEN, assert_reported, seeded, simulate, with_hosts};
 use crate::common::harness::{CPU, Outcome, Suite, Target, tests};
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite, CPU, a_write_past_a_window, shared_memory_that_was_not_asked_for, another_ranks_plain_buffer);
+    tests!(
+        suite,
+        CPU,
+        a_write_past_a_window,
+        an_unused_pointer_may_be_anywhere,
+        shared_memory_that_was_not_asked_for,
+        another_ranks_plain_buffer
+    );
 }
 
 fn a_write_past_a_window(_: Target) -> Outcome {
@@ -39,6 +46,16 @@ fn a_write_past_a_window(_: Target) -> Outcome {
             },
         );
     }
+    Ok(())
+}
+
+fn an_unused_pointer_may_be_anywhere(_: Target) -> Outcome {
+    simulate(0, 1, Grid::new(1, 1), &|Gpu { data, flags, .. }| unsafe {
+        let flag = Atomic::new(flags.local());
+        std::hint::black_box(data.add((flags.local() as u64 - data.local() as u64) / 4).local());
+        flag.store(7);
+        Ok(())
+    })?;
     Ok(())
 }
 

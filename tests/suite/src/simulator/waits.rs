@@ -10,7 +10,7 @@ use symfuse::ReportKind::Deadlock;
 use symfuse::kernels::*;
 use symfuse::{Grid, Options, World};
 
-use super::{Body, Gpu, Host, assert_clean, assert_reported, seeded, simulate, with_hosts};
+use super::{Body, Gpu, Host, LEN, assert_clean, assert_reported, seeded, simulate, with_hosts};
 use crate::common::harness::{CPU, Outcome, Suite, Target, assert_error, tests};
 
 pub fn register(suite: &mut Suite) {
@@ -19,6 +19,7 @@ pub fn register(suite: &mut Suite) {
         CPU,
         everyone_waits,
         a_block_spins_together,
+        rewriting_the_same_bits_is_no_progress,
         a_rank_may_launch_in_the_next_round,
         a_rank_that_has_ended_cannot_signal,
         a_grid_that_no_gpu_holds,
@@ -69,6 +70,23 @@ fn a_block_spins_together(_: Target) -> Outcome {
         Ok(())
     });
     assert_error(error, &["a deadlock"]);
+    Ok(())
+}
+
+fn rewriting_the_same_bits_is_no_progress(_: Target) -> Outcome {
+    for count in [1, 64, LEN] {
+        let wait: Body<'_> = &|gpu| unsafe {
+            let block = Block::this();
+            while block.broadcast(gpu.flags.local_slice().atomic(0).load(), 0) == 0 {
+                fill(block, gpu.data.local(), 7, count);
+            }
+            Ok(())
+        };
+        let options = Options::new().timeout(Duration::from_millis(100));
+        let error =
+            with_hosts(options, 1, |_, host| host.launch(None, Grid::new(1, 4), &wait)).unwrap_err().to_string();
+        assert!(error.contains("has got nowhere for 100ms") || error.contains("a deadlock"), "{error}");
+    }
     Ok(())
 }
 
