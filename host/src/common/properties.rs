@@ -90,8 +90,8 @@ impl Requirements {
         Self { board_slots: slots, ..self }
     }
 
-    /// Whether kernels get a [`GridBarrier`](symfuse_kernels::GridBarrier). A launch's blocks must then be resident
-    /// together, unless its grid [says](crate::Grid::barriers) that it uses no barrier.
+    /// Whether kernels get a [`GridBarrier`](symfuse_kernels::GridBarrier). Every launch's blocks must then be
+    /// resident together.
     pub fn grid_barrier(self, has_grid_barrier: bool) -> Self {
         Self { has_grid_barrier, ..self }
     }

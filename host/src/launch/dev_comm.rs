@@ -16,7 +16,7 @@ const MAX_BARRIERS: u32 = 1 << 20;
 pub struct DeviceCommunicator {
     handle: DevComm,
     resources: Option<Resources>,
-    pub(crate) has_grid_barrier: bool,
+    has_grid_barrier: bool,
     /// The board, the grid barrier and the call check follow them.
     pub(crate) mailboxes: Option<SymBuffer<u8>>,
     pub(crate) rank: Arc<Rank>,

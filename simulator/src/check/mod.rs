@@ -57,7 +57,11 @@ impl Actor {
 
     /// The block's first thread.
     pub fn new(rank: u32, stream: u32, block: u32) -> Self {
-        Self(u64::from(rank) << Self::RANK_BITS | u64::from(stream) << Self::STREAM_BITS | u64::from(block) << 10)
+        Self(
+            u64::from(rank) << Self::RANK_BITS
+                | u64::from(stream) << Self::STREAM_BITS
+                | u64::from(block) << Self::BLOCK_BITS,
+        )
     }
 
     pub fn host(rank: u32) -> Self {

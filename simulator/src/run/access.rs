@@ -39,6 +39,11 @@ pub enum Target {
 }
 
 impl Target {
+    /// Whether other threads of the simulator can reach it.
+    pub fn is_common(self) -> bool {
+        !matches!(self, Self::Unchecked)
+    }
+
     pub fn at(mut self, bytes: u64) -> Self {
         if let Self::Global(Place { offset, .. }) | Self::Shared(offset) = &mut self {
             *offset += bytes;
@@ -112,8 +117,12 @@ impl State {
         Record::new(step, thread.index, is_write, scope)
     }
 
+    pub(super) fn is_checked(&self, target: Target) -> bool {
+        self.machine.checks_races && target.is_common()
+    }
+
     pub fn check_plain(&mut self, target: Target, bytes: u64, is_write: bool) {
-        if self.machine.checks_races && !matches!(target, Target::Unchecked) {
+        if self.is_checked(target) {
             let record = self.record(is_write, None);
             self.check(target, bytes, record);
         }

@@ -54,10 +54,6 @@ impl State {
         shadow.flag(offset, bytes)
     }
 
-    fn is_checked(&self, atomic: Atomic) -> bool {
-        self.machine.checks_races && !matches!(atomic.target, Target::Unchecked)
-    }
-
     /// Where the model allows it, the first load after a store may miss that store. So a kernel that needs a
     /// sequentially consistent fence fails on some seeds.
     pub fn load(&mut self, atomic: Atomic, may_be_stale: bool) -> u64 {
@@ -73,7 +69,7 @@ impl State {
                 None => self.observe(atomic, Some(write), &released),
             }
         }
-        if self.is_checked(atomic) {
+        if self.is_checked(atomic.target) {
             let record = self.record(false, Some(atomic.scope));
             self.check(atomic.target, atomic.bytes, Record { is_witness, ..record });
         }
@@ -106,7 +102,7 @@ impl State {
     /// With no `bits`, the caller stores them itself before any other thread runs.
     pub fn store(&mut self, atomic: Atomic, bits: Option<u64>) {
         let old = atomic.bits();
-        if self.is_checked(atomic) {
+        if self.is_checked(atomic.target) {
             let (own, mut released) = (self.actor(), self.thread().view.fenced.clone());
             let earlier =
                 self.flag(atomic).map(|(write, flag)| (flag.is_release && write.actor() == own, flag.released.clone()));
@@ -125,7 +121,7 @@ impl State {
     pub fn update(&mut self, atomic: Atomic, change: &dyn Fn(u64) -> Option<u64>) -> u64 {
         let old = atomic.bits();
         let Some(new) = change(old) else { return self.load(atomic, false) };
-        if self.is_checked(atomic) {
+        if self.is_checked(atomic.target) {
             // It carries on every release before it.
             let earlier = self.flag(atomic).map(|(write, flag)| (write.clone(), core::mem::take(&mut flag.released)));
             let mut released = earlier.map_or_else(Rc::default, |(write, released)| {

@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Atomic, Group, State, Target};
+use super::{Atomic, Group, State};
 
 /// A thread that ran to its end alone would stride through a whole buffer, and leave nothing in the
 /// caches for its neighbours.
@@ -112,7 +112,7 @@ impl State {
     }
 
     pub(super) fn note_write(&mut self, atomic: Atomic, is_change: bool) {
-        if is_change && !matches!(atomic.target, Target::Unchecked) {
+        if is_change && atomic.target.is_common() {
             self.note_progress();
             let watchers = self.waits.watchers.remove(&(atomic.address / 8));
             watchers.into_iter().flatten().for_each(|thread| self.wake(thread));
@@ -147,7 +147,7 @@ impl State {
             Pause::Preempted => self.waits.activity += 1,
         }
         let polls = &mut self.threads[self.current].polls;
-        polls.values.retain(|(atomic, _)| !matches!(atomic.target, Target::Unchecked));
+        polls.values.retain(|(atomic, _)| atomic.target.is_common());
         if polls.values.iter().any(|(atomic, bits)| atomic.bits() != *bits) {
             self.ready.push_back(self.current);
         } else {

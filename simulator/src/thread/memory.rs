@@ -45,12 +45,13 @@ fn plain(address: u64, bytes: u64, is_write: bool, bits: Option<&[u8]>) -> (Rang
         let target = state.admit(address, bytes, if is_write { Access::Store } else { Access::Load })?;
         let kept = state.thread().kept.clone().filter(|kept| !is_write && kept.end <= bytes).unwrap_or(0..bytes);
         state.check_plain(target.at(kept.start), kept.end - kept.start, is_write);
-        let is_shared = !matches!(target, Target::Unchecked);
         // SAFETY: the memory is mapped.
         let is_change = |bits: &[u8]| bits != unsafe { slice::from_raw_parts(address as *const u8, bits.len()) };
-        (is_shared && state.is_progress_news() && bits.is_some_and(is_change)).then(|| state.note_progress());
+        if bits.is_some_and(|bits| target.is_common() && state.is_progress_news() && is_change(bits)) {
+            state.note_progress();
+        }
         matches!(target, Target::Global(_)).then(|| state.note_work(address));
-        Ok((kept, is_shared && state.is_turn_over()))
+        Ok((kept, target.is_common() && state.is_turn_over()))
     });
     outcome.unwrap_or_else(|violation| refuse(violation))
 }

@@ -5,6 +5,7 @@ mod plots;
 mod primitives;
 
 pub use plots::draw;
+use symfuse_harness::markdown;
 
 use crate::cases::Layout;
 use crate::results::{Results, SignalTrip};
@@ -23,10 +24,10 @@ pub fn tables(results: &Results) -> String {
 fn signals(trips: &[SignalTrip]) -> String {
     let row = |SignalTrip { is_set, symfuse, atomic_ref }: &SignalTrip| {
         let calls = if *is_set { "`set`, `wait_for`" } else { "`add`, `take`" };
-        format!("| {calls} | {:.3} | {:.3} |\n", symfuse.median, atomic_ref.median)
+        (calls.to_owned(), Vec::from([symfuse, atomic_ref].map(|time| format!("{:.3}", time.median))))
     };
-    let head = "\n## Signals\n\n| One way, in µs | symfuse | `cuda::atomic_ref` |\n|---|---|---|\n";
-    trips.iter().map(row).fold(head.to_owned(), |table, row| table + &row)
+    let head = ["symfuse", "`cuda::atomic_ref`"].map(str::to_owned);
+    markdown("Signals", "One way, in µs", &head, &Vec::from_iter(trips.iter().map(row)))
 }
 
 #[cfg(test)]

@@ -86,13 +86,18 @@ fn pairs<T: Copy, const N: usize>(all: [T; N]) -> impl Iterator<Item = (T, T)> {
     all.into_iter().flat_map(move |first| all.map(|second| (first, second)))
 }
 
+/// Every pair of orders in the widest scope, and then `enough` in every pair of scopes.
+fn orders_then_scopes(enough: (Order, Order)) -> impl Iterator<Item = ((Order, Order), (Scope, Scope))> {
+    let widest = pairs(ORDERS).map(|orders| (orders, (Scope::System, Scope::System)));
+    widest.chain(pairs(SCOPES).map(move |scopes| (enough, scopes)))
+}
+
 fn is_pair(release: Order, acquire: Order) -> bool {
     matches!((release, acquire), (Release | AcqRel, Acquire | AcqRel))
 }
 
 fn message_passing(_: Target) -> Outcome {
-    let cases = pairs(ORDERS).map(|orders| (orders, (Scope::System, Scope::System)));
-    for ((store, load), (near, far)) in cases.chain(pairs(SCOPES).map(|scopes| ((Release, Acquire), scopes))) {
+    for ((store, load), (near, far)) in orders_then_scopes((Release, Acquire)) {
         let send: Role<'_> = &|words| {
             words.write();
             words.flag(0, store, near).store(1);
@@ -114,8 +119,7 @@ fn message_passing(_: Target) -> Outcome {
 }
 
 fn message_passing_with_fences(_: Target) -> Outcome {
-    let cases = pairs(ORDERS).map(|orders| (orders, (Scope::System, Scope::System)));
-    for ((before, after), (near, far)) in cases.chain(pairs(SCOPES).map(|scopes| ((AcqRel, AcqRel), scopes))) {
+    for ((before, after), (near, far)) in orders_then_scopes((AcqRel, AcqRel)) {
         let send: Role<'_> = &|words| {
             words.write();
             fence(before, near);
@@ -227,8 +231,7 @@ fn release_sequences(_: Target) -> Outcome {
 }
 
 fn a_chain_through_a_third(_: Target) -> Outcome {
-    let cases = pairs(ORDERS).map(|orders| (orders, (Scope::System, Scope::System)));
-    for ((store, load), (first, second)) in cases.chain(pairs(SCOPES).map(|scopes| ((Release, Acquire), scopes))) {
+    for ((store, load), (first, second)) in orders_then_scopes((Release, Acquire)) {
         let send: Role<'_> = &|words| {
             words.write();
             words.flag(0, Release, first).store(1);
