@@ -1,4 +1,4 @@
-//! Runs Cargo for the GPU target.
+//! Runs Cargo for a device crate.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -20,21 +20,18 @@ const TARGET_CPU: &str = "-Ctarget-cpu=sm_80";
 const PROFILE: [&str; 6] =
     ["lto='fat'", "codegen-units=1", "panic='abort'", "opt-level=3", "debug=false", "incremental=false"];
 
+/// Simulated threads are too slow unoptimised, and a panic must unwind to be reported.
+const CPU_PROFILE: [&str; 4] = ["opt-level=1", "panic='unwind'", "debug=false", "incremental=false"];
+
 /// Compiles the crate to PTX as LLVM leaves it.
 pub(crate) fn compile(builder: &PtxBuilder, arch: Arch, work_dir: &Path) -> Result<Compiled, Error> {
-    let PtxBuilder { crate_dir, features, package, .. } = builder;
-    let manifest = crate_dir.join("Cargo.toml").canonicalize().map_err(|_| Error::NoCrate(crate_dir.to_owned()))?;
+    let (manifest, work_dir) = prepare(builder, work_dir)?;
     let sysroot = sysroot_with_source()?;
-    fs::create_dir_all(work_dir).map_err(Error::io(work_dir))?;
-    let work_dir = work_dir.canonicalize().map_err(Error::io(work_dir))?;
-
-    let variant = BuildHasherDefault::<DefaultHasher>::default().hash_one((&manifest, features, arch, &sysroot));
+    let variant =
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((&manifest, &builder.features, arch, &sysroot));
     let own_dir = work_dir.join(format!("{variant:016x}"));
     let _lock = lock(&own_dir)?;
-    let selection = match package {
-        Some(package) => dependency::select(package, features, &own_dir.join("workspace"))?,
-        None => ["--manifest-path".into(), manifest.clone().into(), "--features".into(), features.join(",").into()],
-    };
+    let selection = select(builder, &manifest, &own_dir)?;
     let (target_dir, ptx_path) = (own_dir.join("target"), own_dir.join("llvm.ptx"));
     if !target_dir.exists() {
         let common_dir = work_dir.join("dependencies");
@@ -54,6 +51,46 @@ pub(crate) fn compile(builder: &PtxBuilder, arch: Arch, work_dir: &Path) -> Resu
         return Err(Error::UnorderedAtomic { function: function.to_owned(), instruction: instruction.to_owned() });
     }
     Ok(Compiled { ptx, inputs: inputs.into_iter().collect(), warnings })
+}
+
+/// Compiles the crate to a shared library, whose kernels call the simulator of the program that loads it. Returns
+/// its contents and the compiler's warnings.
+pub(crate) fn compile_for_cpu(builder: &PtxBuilder, work_dir: &Path) -> Result<(Vec<u8>, String), Error> {
+    let (manifest, work_dir) = prepare(builder, work_dir)?;
+    let target_dir = work_dir.join("cpu");
+    let _lock = lock(&target_dir)?;
+    let mut cargo = tool("CARGO", "cargo");
+    cargo
+        .args(["rustc", "--quiet", "--lib", "--crate-type=cdylib", "--message-format=json-render-diagnostics"])
+        .args(select(builder, &manifest, &target_dir)?)
+        .args(CPU_PROFILE.map(|setting| format!("--config=profile.dev.{setting}")))
+        .arg("--target-dir")
+        .arg(&target_dir)
+        .env("CARGO_ENCODED_RUSTFLAGS", "--cfg=symfuse_guest")
+        .env("CARGO_BUILD_BUILD_DIR", &target_dir)
+        .env_remove("RUSTC_WORKSPACE_WRAPPER");
+    let (messages, warnings) = output_of(cargo, Error::CompileForCpu)?;
+    let path = target_dir.join("debug").join(last_artifact(&messages, "so")?).with_extension("so");
+    Ok((fs::read(&path).map_err(Error::io(&path))?, warnings))
+}
+
+/// The whole paths of the crate's manifest and of `work_dir`, which it creates.
+fn prepare(PtxBuilder { crate_dir, .. }: &PtxBuilder, work_dir: &Path) -> Result<(PathBuf, PathBuf), Error> {
+    let manifest = crate_dir.join("Cargo.toml").canonicalize().map_err(|_| Error::NoCrate(crate_dir.to_owned()))?;
+    let work_dir = fs::create_dir_all(work_dir).and_then(|()| work_dir.canonicalize()).map_err(Error::io(work_dir))?;
+    Ok((manifest, work_dir))
+}
+
+/// The arguments that name the crate and its features.
+fn select(
+    PtxBuilder { features, package, .. }: &PtxBuilder,
+    manifest: &Path,
+    own_dir: &Path,
+) -> Result<[OsString; 4], Error> {
+    match package {
+        Some(package) => dependency::select(package, features, &own_dir.join("workspace")),
+        None => Ok(["--manifest-path".into(), manifest.into(), "--features".into(), features.join(",").into()]),
+    }
 }
 
 fn tool(variable: &str, default: &str) -> Command {
@@ -92,18 +129,25 @@ fn run(selection: &[OsString], arch: Arch, target_dir: &Path, output: &OsStr) ->
         .env("CARGO_ENCODED_RUSTFLAGS", TARGET_CPU)
         .env("CARGO_BUILD_BUILD_DIR", target_dir)
         .env_remove("RUSTC_WORKSPACE_WRAPPER");
+    output_of(cargo, Error::Compile)
+}
+
+fn output_of(mut cargo: Command, failure: fn(String) -> Error) -> Result<(String, String), Error> {
     let output = cargo.output().map_err(Error::io(cargo.get_program()))?;
     let [messages, diagnostics] =
         [output.stdout, output.stderr].map(|text| String::from_utf8_lossy(&text).into_owned());
-    if output.status.success() { Ok((messages, diagnostics)) } else { Err(Error::Compile(diagnostics)) }
+    if output.status.success() { Ok((messages, diagnostics)) } else { Err(failure(diagnostics)) }
+}
+
+/// The stem of the last file with `extension` that Cargo has made. That is the crate's, whose name has nothing that JSON escapes.
+fn last_artifact<'a>(messages: &'a str, extension: &str) -> Result<&'a str, Error> {
+    let stem = messages.rsplit_once(&format!(".{extension}\"]")).and_then(|(before, _)| before.rsplit('/').next());
+    stem.ok_or_else(|| Error::Compile("Cargo named no artifact".to_owned()))
 }
 
 /// The files that Cargo lists beside the last artifact, and the manifests above them.
 fn inputs(messages: &str, target_dir: &Path, manifest: &Path) -> Result<BTreeSet<PathBuf>, Error> {
-    // The crate's is the only static library, and its file's name has nothing that JSON escapes.
-    let artifact = messages.rsplit_once(".a\"]").and_then(|(before, _)| before.rsplit('/').next());
-    let artifact = artifact.ok_or_else(|| Error::Compile("Cargo named no artifact".to_owned()))?;
-    let list = target_dir.join(TARGET).join("release").join(artifact).with_extension("d");
+    let list = target_dir.join(TARGET).join("release").join(last_artifact(messages, "a")?).with_extension("d");
     let rule = fs::read_to_string(&list).map_err(Error::io(&list))?;
 
     // A Makefile rule: the target, a colon, and paths whose spaces are escaped.

@@ -29,6 +29,9 @@ pub enum Error {
     /// The device compiler failed, and printed this.
     #[error("the device crate does not compile for the GPU:\n\n{0}")]
     Compile(String),
+    /// The same, for the CPU back end.
+    #[error("the device crate does not compile for the CPU back end:\n\n{0}")]
+    CompileForCpu(String),
     /// The crate uses a read-modify-write of `core::sync::atomic`, which would lose its order and its scope.
     #[error(
         "`{function}` has a `core::sync::atomic` operation that would become a bare `{instruction}`, with no order and \

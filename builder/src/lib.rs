@@ -21,6 +21,7 @@ mod cargo;
 mod dependency;
 mod error;
 mod gpus;
+mod library;
 mod work_dir;
 
 use std::path::{Path, PathBuf};
@@ -109,11 +110,8 @@ impl PtxBuilder {
     /// As for [`compile`](Self::compile), outside a build script, and if `SYMFUSE_ARCHS` cannot be read.
     pub fn build(&self, name: &str) -> Result<(), Error> {
         let out_dir = PathBuf::from(env::var_os("OUT_DIR").ok_or(Error::NotInBuildScript)?);
-        if self.archs.is_empty() {
-            return Err(Error::NoArch);
-        }
         println!("cargo::rerun-if-env-changed=SYMFUSE_ARCHS");
-        let archs = gpus::needed(&self.archs, &env::var_os("SYMFUSE_ARCHS").unwrap_or_default().to_string_lossy())?;
+        let archs = self.needed_archs()?;
         let derives_sm90 = self.derives_sm90 && archs.contains(&Arch::Sm100f);
         let source_of = |arch| if derives_sm90 && arch == Arch::Sm90 { Arch::Sm100f } else { arch };
         let write = |file: String, contents: &[u8]| {
@@ -138,6 +136,13 @@ impl PtxBuilder {
         })?;
         let text = |arch| format!("(\"{arch}\", include_bytes!({:?})), ", out_dir.join(format!("{name}.{arch}.zst")));
         write(format!("{name}.ptx.rs"), format!("&[{}]", String::from_iter(archs.iter().map(text))).as_bytes())
+    }
+
+    fn needed_archs(&self) -> Result<Vec<Arch>, Error> {
+        if self.archs.is_empty() {
+            return Err(Error::NoArch);
+        }
+        gpus::needed(&self.archs, &env::var_os("SYMFUSE_ARCHS").unwrap_or_default().to_string_lossy())
     }
 
     /// Compiles for one architecture. `work_dir` keeps what makes the next call quick.

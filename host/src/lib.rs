@@ -54,6 +54,7 @@ pub use launch::executor::{Executor, ExecutorOptions};
 pub use launch::function::{Args, Function};
 pub use launch::graph::Graph;
 pub use launch::launches::Launches;
+pub use launch::library::{KernelLibrary, NamedKernel, PackedArgs, Parameter};
 pub use launch::network::Message;
 pub use launch::pieces::{Copier, Piece, Pieces};
 pub use launch::side_stream::SideStream;

@@ -141,12 +141,15 @@ impl core::error::Error for Timeout {}
 #[cfg(not(target_arch = "nvptx64"))]
 #[track_caller]
 pub fn report_violations() -> crate::arch::trace::Line {
-    use symfuse_simulator::thread::{Violation, on_violation};
+    use crate::arch::simulated::{Violation, on_violation};
 
-    on_violation(|violation| match violation {
-        Violation::Misaligned { address, bytes } => raise(FaultKind::Misaligned, [address, bytes]),
-        Violation::Unmapped { address, bytes } => raise(FaultKind::BadAddress, [address, bytes]),
-    });
+    extern "C-unwind" fn report(violation: Violation) {
+        match violation {
+            Violation::Misaligned { address, bytes } => raise(FaultKind::Misaligned, [address, bytes]),
+            Violation::Unmapped { address, bytes } => raise(FaultKind::BadAddress, [address, bytes]),
+        }
+    }
+    on_violation(report);
     crate::arch::trace::line()
 }
 

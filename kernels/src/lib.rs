@@ -66,6 +66,9 @@ pub use self::arch::order::{Order, Scope};
 pub use self::arch::unroll::{keep_rolled, pinned};
 pub use self::coop::{Ballot, Block, Coop, Thread, Tile, Unrolled, Warp, WarpSpan};
 pub use self::fault::{Fault, FaultKind, Timeout};
+#[cfg(not(target_arch = "nvptx64"))]
+#[doc(hidden)]
+pub use self::kernel::export;
 pub use self::kernel::use_all_registers;
 pub use self::memory::atomic::{Atomic, fence};
 pub use self::memory::comm::DevComm;
@@ -101,7 +104,10 @@ pub use self::types::float::{div, mul_add, sqrt};
 pub use self::types::op::{Max, Min, Op, Product, Sum, SumInF32};
 pub use self::types::reduce_op::ReduceOp;
 #[cfg(not(target_arch = "nvptx64"))]
-pub use self::{kernel::Kernel, support::SupportKernels};
+pub use self::{
+    kernel::{Kernel, export::ParameterKind},
+    support::SupportKernels,
+};
 
 /// What this crate's macros expand to.
 #[doc(hidden)]

@@ -19,9 +19,12 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
-// The layers, lowest first: clock, links, report, machine, check, memory, run, thread, simulator, sanitizer.
+// The layers, lowest first: clock, libraries, links, report, machine, check, memory, run, thread, guest,
+// simulator, sanitizer.
 mod check;
 mod clock;
+pub mod guest;
+mod libraries;
 mod links;
 mod machine;
 mod memory;

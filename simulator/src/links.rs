@@ -13,6 +13,7 @@ pub struct Traffic {
 
 /// A kind of access to memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Access {
     /// A load of data.
     Load,

@@ -1,5 +1,6 @@
 //! What the host tells the simulator: its ranks, their memory and their work.
 
+use core::any::Any;
 use core::ops::Range;
 use core::panic::Location;
 use std::sync::Arc;
@@ -93,6 +94,13 @@ pub enum Failure {
     Peer(u32),
     /// A panic, or a lack of something.
     Other(String),
+}
+
+impl Failure {
+    pub(crate) fn of_panic(panic: &(dyn Any + Send)) -> Self {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Self::Other(format!("the kernel panicked: {}", text.unwrap_or("no message")))
+    }
 }
 
 /// What a rank's host is doing, which tells whether it could still launch a kernel.

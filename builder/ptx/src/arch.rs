@@ -30,6 +30,12 @@ impl Arch {
         }
     }
 
+    /// That of its PTX, in the folder of a library that is loaded at run time.
+    #[doc(hidden)]
+    pub fn file_name(self) -> String {
+        format!("{self}.ptx")
+    }
+
     /// Whether a GPU of this compute capability can run its code.
     pub fn runs_on(self, (major, _): (u32, u32)) -> bool {
         match self {

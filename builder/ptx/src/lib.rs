@@ -16,3 +16,6 @@ pub use embedded::{Ptx, Target, pack};
 pub use finish::{finish, for_cuda_12};
 pub use functions::without_fp8_multimem;
 pub use module::Module;
+
+/// The file beside a library's PTX that has its kernels for the CPU back end.
+pub const CPU_LIBRARY: &str = "cpu.so";

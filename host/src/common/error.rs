@@ -161,7 +161,7 @@ impl Error {
     }
 
     /// Whether another rank's error may have the real cause.
-    pub(crate) fn blames_a_peer(&self) -> bool {
+    pub fn blames_a_peer(&self) -> bool {
         match self {
             Self::Kernel { fault, .. } => {
                 fault.missing_rank().is_some()

@@ -58,8 +58,9 @@ impl Watched {
             (Err(cause), _) => {
                 if self.must_report && self.health.has_broken() {
                     tell(format_args!(
-                        "rank {own} has failed, which ends its CUDA context: {cause}. A program that polls \
-                         symfuseCommGetAsyncError and recovers sets `recoverable` in its symfuseConfig_t."
+                        "rank {own} has failed, which ends its CUDA context: {cause}. A program that asks for \
+                         failures before it uses a result, and recovers, sets `recoverable`: in C's symfuseConfig_t, or \
+                         for Python's Communicator."
                     ));
                     self.must_report = false;
                     self.health.mark_reported();

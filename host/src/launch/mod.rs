@@ -7,6 +7,7 @@ pub(crate) mod executor;
 pub(crate) mod function;
 pub(crate) mod graph;
 pub(crate) mod launches;
+pub(crate) mod library;
 pub(crate) mod network;
 pub(crate) mod pieces;
 pub(crate) mod side_stream;

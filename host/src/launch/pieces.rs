@@ -5,7 +5,7 @@ use std::array;
 
 use symfuse_kernels::{Parts, SymPtr};
 
-use super::staging::ALIGNMENT;
+use super::staging::{ALIGNMENT, Staging};
 use crate::{Error, Function, Grid, Launches, Place, Result, Side, require};
 
 /// A kernel that moves [`Parts`] on one rank, and may change them on the way.
@@ -66,9 +66,8 @@ impl Launches<'_> {
         pieces: Pieces<'_>,
         mut launch: impl FnMut(Launches<'_>, Piece<N>) -> Result<()>,
     ) -> Result<()> {
-        let (executor, total) = (self.executor(), sides.first().map_or(0, |side| side.len));
-        let no_staging = || Error::Unsupported("an executor for NCCL alone has no staging memory".to_owned());
-        let ((staging, copy), device) = (executor.staging.as_ref().ok_or_else(no_staging)?, &executor.rank.device);
+        let total = sides.first().map_or(0, |side| side.len);
+        let (staging, own) = self.stager()?;
         let mut longest = pieces.max_len.unwrap_or(u64::MAX).min(total).max(1);
         for Side { name, len, chunks, item_bytes, is_staged, .. } in sides {
             require!(len == total, "`{}` has {total} elements and `{name}` has {len}; they must match", sides[0].name);
@@ -98,8 +97,6 @@ impl Launches<'_> {
                 steps: found.map(|at| at.1),
             }
         };
-        let grid = Grid::new(executor.rank.properties.multiprocessors.min(64), device.helper_threads()).barriers(0);
-        let own = Copier { function: copy, grid, scalar: 0, item_bytes: 1 };
         let copy = |launches: Self, index: u64, is_inward: bool| {
             let Copier { function, grid, scalar, item_bytes } =
                 if is_inward { pieces.copy_in } else { pieces.copy_out }.unwrap_or(own);
@@ -130,5 +127,55 @@ impl Launches<'_> {
             launch(launches, piece(index, false))?;
             copy(launches, index, false)
         })
+    }
+
+    /// Has `launch` work on `sides` of any lengths, in one piece. Each place's window ends where its side does. Staged
+    /// sides are copied in before it and out after it, and lie one after another in the staging memory.
+    ///
+    /// # Errors
+    ///
+    /// If they do not fit there, and that of `launch`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`in_pieces`](Self::in_pieces).
+    pub unsafe fn in_one_piece<const N: usize>(
+        &self,
+        sides: [Side; N],
+        launch: impl FnOnce(Launches<'_>, [Place; N]) -> Result<()>,
+    ) -> Result<()> {
+        let ((staging, copier), mut used) = (self.stager()?, 0);
+        let places = sides.map(|side| {
+            let place = if side.is_staged { staging.slots::<1>()[0].at(used) } else { side.place };
+            used += if side.is_staged { side.bytes().next_multiple_of(ALIGNMENT) } else { 0 };
+            place.ending_after(side.bytes())
+        });
+        let staged = || sides.iter().zip(places).filter(|(side, _)| side.is_staged);
+        require!(
+            used <= staging.0.len() as u64,
+            "staging `{}` takes {used} bytes, and there are {}; pass symmetric buffers, or raise `staging_bytes`",
+            Vec::from_iter(staged().map(|(side, _)| side.name)).join("`, `"),
+            staging.0.len(),
+        );
+        let copy = |launches: Self, side: &Side, [from, to]: [Place; 2]| {
+            let (from, to, count) = (from.local(), SymPtr::local_only(to.local()), side.bytes());
+            let parts = Parts { from, from_step: 0, to, to_step: 0, count, total: count, parts: 1, flags: 0 };
+            // SAFETY: both are of the side's length. Peers use the staging memory only during the kernels of `launch`.
+            unsafe { launches.launch_copy(copier.function, copier.grid, (parts, 0)) }
+        };
+        let late = self.staging(&sides);
+        let early = Self { is_early: true, ..late };
+        staged().filter(|(side, _)| side.is_read).try_for_each(|(side, slot)| copy(early, side, [side.place, slot]))?;
+        launch(late, places)?;
+        staged().filter(|(side, _)| side.is_written).try_for_each(|(side, slot)| copy(late, side, [slot, side.place]))
+    }
+
+    /// The staging memory, and the executor's own way to copy.
+    fn stager(&self) -> Result<(&Staging, Copier<'_>)> {
+        let no_staging = || Error::Unsupported("an executor for NCCL alone has no staging memory".to_owned());
+        let ((staging, function), rank) =
+            (self.executor().staging.as_ref().ok_or_else(no_staging)?, &self.executor().rank);
+        let grid = Grid::new(rank.properties.multiprocessors.min(64), rank.device.helper_threads()).barriers(0);
+        Ok((staging, Copier { function, grid, scalar: 0, item_bytes: 1 }))
     }
 }

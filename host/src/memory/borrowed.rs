@@ -1,12 +1,14 @@
 //! The program's own pointers: whether a kernel can use them, and which are in its windows.
 
+use std::sync::Arc;
+
 use bytemuck::must_cast;
 use symfuse_kernels::{Window, abi};
 
-use crate::backend::rank::{BorrowedWindow, Rank};
+use crate::backend::rank::{BorrowedWindow, Rank, Registration};
 use crate::common::signature::Location;
 use crate::common::threads::lock;
-use crate::{Communicator, Error, Place, Result, Stream, require};
+use crate::{Communicator, Error, Place, Plain, Result, Stream, SymBuffer, require};
 
 impl Communicator {
     /// Tells of a window that the program has registered with the communicator that this one [wraps](Self::wrap).
@@ -42,6 +44,28 @@ impl Communicator {
         let identity = 1 << 63 | u64::from(window.multicast_offset_4k) << 32 | offset >> 12;
         let (mappings, number) = (mappings(rank, address, &window)?, windows.last().map_or(0, |last| last.number + 1));
         windows.push(BorrowedWindow { handle, addresses, window, number, identity, mappings });
+        Ok(())
+    }
+
+    /// The same for a buffer of this rank's own, whose [address](SymBuffer::address) then names the window.
+    ///
+    /// # Errors
+    ///
+    /// If it is another rank's, or was added before.
+    pub fn add_buffer<T: Plain>(&self, buffer: &SymBuffer<T>) -> Result<()> {
+        let (rank, Registration { window, address, number, .. }) = (&self.rank, &buffer.registration);
+        require!(
+            Arc::ptr_eq(&buffer.rank, rank),
+            "`buffer` belongs to another rank or communicator; pass this rank's own"
+        );
+        let (_context, &window, &number, &handle) = (rank.device.enter()?, window, number, address);
+        let (addresses, mappings) = (handle..handle + window.bytes, mappings(rank, handle, &window)?);
+        let mut windows = lock(&rank.borrowed_windows);
+        require!(
+            windows.iter().all(|known| known.handle != handle),
+            "a buffer at {handle:#x} was added; remove that one first"
+        );
+        windows.push(BorrowedWindow { handle, addresses, window, number, identity: number.into(), mappings });
         Ok(())
     }
 

@@ -78,7 +78,14 @@ pub(super) fn bytes_in<T>(len: usize) -> Result<u64> {
 
 impl<T: Plain> SymBuffer<T> {
     pub(super) fn new(rank: &Arc<Rank>, registration: Registration, len: usize) -> Self {
-        let registration = Registration { number: rank.windows.fetch_add(1, Ordering::Relaxed), ..registration };
+        Self::unnumbered(
+            rank,
+            Registration { number: rank.windows.fetch_add(1, Ordering::Relaxed), ..registration },
+            len,
+        )
+    }
+
+    pub(super) fn unnumbered(rank: &Arc<Rank>, registration: Registration, len: usize) -> Self {
         Self { cuda_slice: OnceLock::new(), registration, rank: rank.clone(), len }
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use symfuse_kernels::{Slice, SliceMut};
 
 use crate::backend::rank::Label;
-use crate::{Communicator, Input, Output, Plain, Result, SymBuffer, SymView, SymViewMut};
+use crate::{Backend, Communicator, Input, Output, Plain, Result, SymBuffer, SymView, SymViewMut, require};
 
 /// A plain buffer, which only this rank's kernels reach. It is released as a [`SymBuffer`] is.
 ///
@@ -26,6 +26,22 @@ impl Communicator {
         let memory = super::buffer::bytes_in::<T>(len).and_then(|bytes| self.rank.device.alloc_plain(bytes, label));
         Ok(LocalBuffer(SymBuffer::new(&self.rank, set_up.all_succeed(memory)?, len)))
     }
+
+    /// The same on the CPU back end, with no wait for the other ranks.
+    ///
+    /// # Errors
+    ///
+    /// If it is out of memory, and on a GPU, where an allocation can hold up another rank's kernel.
+    #[track_caller]
+    pub fn alloc_simulated<T: Plain>(&self, len: usize) -> Result<LocalBuffer<T>> {
+        require!(
+            self.properties().backend == Backend::Cpu,
+            "`alloc_simulated` is for the CPU back end; use `alloc_local`"
+        );
+        let (bytes, label) = (super::buffer::bytes_in::<T>(len)?, Label::of::<T>("a plain buffer"));
+        // Ranks number their windows alike, so this one cannot count.
+        Ok(LocalBuffer(SymBuffer::unnumbered(&self.rank, self.rank.device.alloc_plain(bytes, label)?, len)))
+    }
 }
 
 impl<T: Plain> LocalBuffer<T> {
@@ -37,6 +53,11 @@ impl<T: Plain> LocalBuffer<T> {
     /// Whether it has no elements.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Its address, for a [raw buffer](Input::from_raw).
+    pub fn address(&self) -> u64 {
+        self.0.address()
     }
 
     /// All of it, for this rank's kernels to read.

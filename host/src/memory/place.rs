@@ -1,6 +1,7 @@
 //! Where a call's buffers are.
 
-use symfuse_kernels::{SliceMut, SymPtr};
+use bytemuck::must_cast;
+use symfuse_kernels::{SliceMut, SymPtr, Window, abi};
 
 use crate::common::signature::Location;
 
@@ -49,6 +50,15 @@ impl Place {
     #[must_use]
     pub fn at(self, bytes: u64) -> Self {
         Self { address: self.address + bytes, shared: self.shared.map(|place| place.add(bytes)), ..self }
+    }
+
+    /// The same place, in a window that ends `bytes` after it, so that a kernel's checks stop there.
+    pub(crate) fn ending_after(self, bytes: u64) -> Self {
+        let end = |place: SymPtr<u8>| {
+            let window = abi::Window { bytes: place.byte_offset() + bytes, ..must_cast(place.window()) };
+            must_cast::<_, Window>(window).at_byte(place.byte_offset())
+        };
+        Self { shared: self.shared.map(end), ..self }
     }
 
     /// The starts of two ranges, for each pairing of their mappings in which they overlap. Only unsafe

@@ -29,6 +29,8 @@ pub use back_end::{memory, thread};
 #[cfg(test)]
 pub use model::{memory, thread};
 
+#[cfg(not(target_arch = "nvptx64"))]
+pub use self::cpu::simulated;
 use self::pack::Pack;
 
 #[cfg_attr(any(target_arch = "nvptx64", test), path = "untraced.rs")]

@@ -24,6 +24,14 @@ macro_rules! generic_kernel {
             $($crate::generic_kernel!(@entry $name $instance $names $kinds $threads $parameters $result);)*
         };
 
+        #[cfg(not(target_arch = "nvptx64"))]
+        $crate::if_guest! {
+            const _: () = {
+                $crate::generic_kernel!(@body [$($declared)*] $parameters $result [$($bounds)*] $body);
+                $($crate::generic_kernel!(@entry $name $instance $names $kinds $threads $parameters $result);)*
+            };
+        }
+
         $(#[doc = $doc])*
         #[cfg(not(target_arch = "nvptx64"))]
         $visibility fn $name<$($declared)*>() -> $crate::generic_kernel!(@type $parameters) where $($bounds)* {

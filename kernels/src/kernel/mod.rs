@@ -1,5 +1,7 @@
 //! Declaring a kernel once for both back ends.
 
+#[cfg(not(target_arch = "nvptx64"))]
+pub mod export;
 mod generic;
 
 use crate::fault::Timeout;
@@ -73,6 +75,9 @@ macro_rules! kernel {
 
             $crate::cpu_kernel!($entry, [$($threads)?], symfuse_kernel_body, $comm $(, $parameter)*)
         };
+
+        #[cfg(not(target_arch = "nvptx64"))]
+        $crate::export_kernel!($name $(, $parameter: $type)*);
     };
     (
         entry = $_entry:expr;

@@ -10,17 +10,21 @@ pub(crate) mod lines;
 mod ordering;
 mod shadow;
 
+use core::num::NonZero;
 use core::panic::Location;
+use core::ptr::NonNull;
 
 pub(crate) use history::{History, Joins};
 pub(crate) use ordering::{Released, View};
 pub(crate) use shadow::{Flag, Record, Shadow};
 
+use crate::libraries::Library;
 use crate::machine::STREAMS;
 
 /// How an atomic access or a fence orders other accesses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs, reason = "they are PTX's")]
+#[repr(C)]
 pub struct Order {
     pub acquires: bool,
     pub releases: bool,
@@ -29,6 +33,7 @@ pub struct Order {
 /// The threads for which an access is atomic and ordered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs, reason = "they are PTX's")]
+#[repr(u8)]
 pub enum Scope {
     Block,
     Gpu,
@@ -110,13 +115,13 @@ pub(crate) enum Site {
     Code(usize),
 }
 
-/// Comparing the text would be slow.
-#[derive(Clone, Copy)]
-pub(crate) struct ByAddress(pub &'static Location<'static>);
+/// That of a `Location`, which may be a guest's. Comparing the text would be slow.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct ByAddress(pub NonZero<usize>);
 
-impl PartialEq for ByAddress {
-    fn eq(&self, other: &Self) -> bool {
-        core::ptr::eq(self.0, other.0)
+impl ByAddress {
+    pub fn of(location: &'static Location<'static>) -> Self {
+        Self(NonNull::from(location).expose_provenance())
     }
 }
 
@@ -124,7 +129,16 @@ impl Site {
     pub fn source(self) -> Option<(String, u32)> {
         match self {
             Self::Unknown => None,
-            Self::Call(ByAddress(location)) => Some((location.file().to_owned(), location.line())),
+            // SAFETY: it is a static `Location`, which the library that has it reads.
+            Self::Call(ByAddress(address)) => Some(unsafe {
+                Library::at(address.get()).map_or_else(
+                    || {
+                        let location = NonNull::<Location<'static>>::with_exposed_provenance(address).as_ref();
+                        (location.file().to_owned(), location.line())
+                    },
+                    |guest| guest.source(address.get()),
+                )
+            }),
             #[cfg(symfuse_sanitize)]
             Self::Code(address) => lines::of(address),
         }

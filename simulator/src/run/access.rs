@@ -22,6 +22,7 @@ pub struct Stray {
 /// An access at which a GPU would have faulted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the fields are those of the access")]
+#[repr(C)]
 pub enum Violation {
     /// The address is no multiple of the size.
     Misaligned { address: u64, bytes: u64 },
@@ -142,7 +143,7 @@ impl State {
         let Some(place) = self.memory.find(rank, address, bytes, is_write).filter(|_| self.machine.checks_races) else {
             return;
         };
-        let site = Site::Call(ByAddress(site));
+        let site = Site::Call(ByAddress::of(site));
         let step = Step { block: Actor::host(rank), time: self.time, site, kernel: None, call: 0 };
         let record = Record::new(Rc::new(step), 0, is_write, None);
         let outcome =

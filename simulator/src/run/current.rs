@@ -7,6 +7,7 @@ use core::ptr;
 use super::preemption::set_in_kernel;
 use super::stacks::{Way, suspend};
 use super::{Pause, State};
+use crate::libraries::is_unwinding;
 
 thread_local! {
     /// Null except while a simulated thread runs.
@@ -47,7 +48,7 @@ pub fn with<R>(action: impl FnOnce(&mut State) -> R) -> R {
 /// Lets other threads run.
 pub fn pause(why: Pause) {
     // A barrier dropped by a panic must not wait for threads that will never come.
-    if !std::thread::panicking() {
+    if !is_unwinding() {
         let way = enter(|state| {
             state.pause(why);
             state.thread().way

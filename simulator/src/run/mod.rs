@@ -94,7 +94,7 @@ pub struct Thread {
     pub kept: Option<Range<u64>>,
     pub keeps_turn: bool,
     pub vote: Vote,
-    pub report: Option<fn(Violation)>,
+    pub report: Option<extern "C-unwind" fn(Violation)>,
     way: usize,
     stack: Range<u64>,
     view: View,
@@ -162,7 +162,7 @@ impl State {
     }
 
     /// Fails the rank of `actor`, and ends its launch.
-    fn abandon(&mut self, actor: Actor, failure: Failure) {
+    pub fn abandon(&mut self, actor: Actor, failure: Failure) {
         self.machine.ranks[actor.rank() as usize].monitor.fail(failure);
         self.doomed.push(actor);
     }

@@ -1,15 +1,17 @@
 //! Takes the turn from a thread that never calls the simulator, such as one that spins on a raw pointer.
 //!
 //! A timer signals the simulator's thread. If one kernel has run from one signal to the next, the handler suspends it,
-//! with its registers in the signal's frame. It never does so inside the simulator, a shared library or a panic.
+//! with its registers in the signal's frame. It never does so inside the simulator, a panic or a library with no kernels.
 
 use core::cell::Cell;
-use core::ffi::{c_int, c_void};
+use core::ffi::c_int;
 use core::sync::atomic::{AtomicU8, Ordering, compiler_fence};
 use core::{mem, ptr};
 use std::io;
 use std::ops::Range;
 use std::sync::OnceLock;
+
+use crate::libraries::{Library, is_unwinding, object_at};
 
 /// Programs ignore it by default, and debuggers pass it on in silence.
 const SIGNAL: c_int = libc::SIGURG;
@@ -27,7 +29,7 @@ thread_local! {
 }
 
 struct Handler {
-    /// The code of the program or library that has the kernels.
+    /// The program or library that has the kernels which are no guest's.
     code: Range<usize>,
     suspend: fn(),
 }
@@ -55,7 +57,7 @@ impl Timer {
                 action.sa_sigaction = handle as *const () as usize;
                 action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_NODEFER;
                 libc::sigaction(SIGNAL, &raw const action, ptr::null_mut());
-                Handler { code: own_code(), suspend }
+                Handler { code: object_at(handle as *const () as usize), suspend }
             });
             let (mut event, mut signals, mut timer): (libc::sigevent, _, _) = mem::zeroed();
             libc::sigaddset(&raw mut signals, SIGNAL);
@@ -100,31 +102,11 @@ extern "C" fn handle(_: c_int, _: *mut libc::siginfo_t, context: &libc::ucontext
     #[cfg(target_arch = "aarch64")]
     let address = context.uc_mcontext.pc as usize;
     let phase = PHASE.with(|phase| phase.swap(IN_SIMULATOR, Ordering::Relaxed));
-    if phase == IN_KERNEL_SINCE_SIGNAL && handler.code.contains(&address) && !std::thread::panicking() {
+    let is_in_kernels = handler.code.contains(&address) || Library::at(address).is_some();
+    if phase == IN_KERNEL_SINCE_SIGNAL && is_in_kernels && !is_unwinding() {
         arm(timer, INTERVAL.start);
         return (handler.suspend)();
     }
     arm(timer, INTERVAL.end.min(2 * interval));
     PHASE.with(|own| own.store(if phase == IN_SIMULATOR { phase } else { IN_KERNEL_SINCE_SIGNAL }, Ordering::Relaxed));
-}
-
-/// The loaded segment that has this function.
-fn own_code() -> Range<usize> {
-    unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
-        // SAFETY: the loader describes a live object, and `found` is the range below.
-        unsafe {
-            for segment in core::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into()) {
-                let start = (*object).dlpi_addr.wrapping_add(segment.p_vaddr) as usize;
-                let addresses = start..start + segment.p_memsz as usize;
-                if addresses.contains(&(own_code as *const () as usize)) {
-                    found.cast::<Range<usize>>().write(addresses);
-                }
-            }
-        }
-        0
-    }
-    let mut found = 0..0usize;
-    // SAFETY: `visit` takes such a range.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
-    found
 }

@@ -124,13 +124,12 @@ impl Scheduler {
                 self.stacks.end(thread);
                 return state.end_thread();
             }
-            Ok(Err(panic)) => {
-                let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-                format!("the kernel panicked: {}", text.unwrap_or("no message"))
+            Ok(Err(panic)) => Failure::of_panic(&*panic),
+            Err(error) => {
+                Failure::Other(format!("no stack for a simulated thread; use fewer ranks or smaller blocks: {error}"))
             }
-            Err(error) => format!("no stack for a simulated thread; use fewer ranks or smaller blocks: {error}"),
         };
-        state.abandon(state.actor(), Failure::Other(failure));
+        state.abandon(state.actor(), failure);
     }
 
     /// Sees to the threads that wait.

@@ -17,7 +17,7 @@ const DROPPED: u8 = 0xa5;
 
 /// Has this thread call `report` at a [`Violation`], after which the launch [stops](stop). Without that,
 /// a violation is a panic of the kernel.
-pub fn on_violation(report: fn(Violation)) {
+pub fn on_violation(report: extern "C-unwind" fn(Violation)) {
     with(|state| state.thread().report = Some(report));
 }
 
@@ -93,7 +93,7 @@ pub fn keeping<R>(kept: Range<u64>, loads: impl FnOnce() -> R) -> R {
     result
 }
 
-fn set_kept(kept: Option<Range<u64>>) {
+pub(crate) fn set_kept(kept: Option<Range<u64>>) {
     with(|state| state.thread().kept = kept);
 }
 
@@ -126,6 +126,7 @@ pub(crate) fn is_simulated(address: u64) -> bool {
 /// An atomic access of 1, 2, 4 or 8 aligned bytes.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "they are PTX's")]
+#[repr(C)]
 pub struct Strong {
     pub address: u64,
     pub bytes: u64,

@@ -13,6 +13,7 @@ pub use memory::*;
 
 use crate::check::{ByAddress, Site};
 use crate::clock::running_time;
+use crate::libraries::is_unwinding;
 use crate::memory::STATIC_SHARED_BYTES;
 pub use crate::run::Violation;
 use crate::run::current::{is_in_kernel, pause, with};
@@ -111,7 +112,7 @@ pub fn relax() {
 pub fn stop() -> ! {
     loop {
         pause(Pause::Stop);
-        assert!(!std::thread::panicking(), "a kernel that is unwinding cannot go on");
+        assert!(!is_unwinding(), "a kernel that is unwinding cannot go on");
     }
 }
 
@@ -141,15 +142,20 @@ pub struct Line(Site);
 impl Line {
     /// If there is a line already and `location` is in a file under `library`, that one stays.
     pub fn enter(location: &'static Location<'static>, library: &str) -> Self {
-        let is_inner = location.file().starts_with(library);
-        with(|state| {
-            let outer = state.thread().site;
-            if !is_inner || outer == Site::Unknown {
-                state.thread().site = Site::Call(ByAddress(location));
-            }
-            Self(outer)
-        })
+        Self(enter_site(Site::Call(ByAddress::of(location)), location.file().starts_with(library)))
     }
+}
+
+/// Returns the site before. If there was one and this `is_inner`, that one stays.
+#[inline]
+pub(crate) fn enter_site(site: Site, is_inner: bool) -> Site {
+    with(|state| {
+        let outer = state.thread().site;
+        if !is_inner || outer == Site::Unknown {
+            state.thread().site = site;
+        }
+        outer
+    })
 }
 
 impl Drop for Line {
@@ -165,14 +171,18 @@ pub struct KeptTurn(());
 
 /// Keeps the other threads from [stopping](stop) the launch in the middle of what follows.
 pub fn keep_turn() -> KeptTurn {
-    with(|state| state.thread().keeps_turn = true);
+    set_keeps_turn(true);
     KeptTurn(())
 }
 
 impl Drop for KeptTurn {
     fn drop(&mut self) {
-        if is_in_kernel() {
-            with(|state| state.thread().keeps_turn = false);
-        }
+        set_keeps_turn(false);
+    }
+}
+
+pub(crate) fn set_keeps_turn(keeps: bool) {
+    if is_in_kernel() {
+        with(|state| state.thread().keeps_turn = keeps);
     }
 }

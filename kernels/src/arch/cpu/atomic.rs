@@ -1,8 +1,9 @@
 //! Atomic accesses and fences, which the simulator makes and follows.
 
-use symfuse_simulator::{self as simulator, thread};
+use symfuse_simulator as simulator;
 
 use super::math::{add_f32, flushed};
+use super::simulated as thread;
 use crate::arch::order::{Scope, Strong};
 
 pub fn simulated(Strong { address, halves: [acquires, releases], scope }: Strong, bytes: usize) -> thread::Strong {

@@ -1,9 +1,9 @@
 //! Loads and stores, which the simulator makes, checks and counts.
 
 use bytemuck::{Pod, must_cast};
-use symfuse_simulator::thread::{self, Strong};
 use symfuse_simulator::{Access, Order, Scope};
 
+use super::simulated::{self as thread, Strong};
 use crate::arch::pack::{PACK_BYTES, Pack};
 
 pub unsafe fn load_pack<const GLOBAL: bool>(address: u64) -> Pack {

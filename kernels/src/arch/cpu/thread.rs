@@ -4,8 +4,8 @@ pub use core::convert::{
     identity as opaque, identity as opaque_32, identity as pinned, identity as pinned_32, identity as zero_or_not,
 };
 
-use symfuse_simulator::thread as simulated;
-pub use symfuse_simulator::thread::{
+use super::simulated;
+pub use super::simulated::{
     await_earlier_kernels, block_index, block_shape, dynamic_shared as shared, dynamic_shared_bytes as shared_bytes,
     fault_sink, grid_shape, raw_dynamic_shared as raw_shared, relax, static_shared as warp_slots, stop as exit,
     stop as exit_after_panic, stop as trap, thread_index,

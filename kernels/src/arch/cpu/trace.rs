@@ -2,7 +2,7 @@
 
 use core::panic::Location;
 
-pub use symfuse_simulator::thread::{Line, claim, confine, explain_overrun, join_call, keep_turn, keeping};
+pub use super::simulated::{Line, claim, confine, explain_overrun, join_call, keep_turn, keeping};
 
 /// Has reports name the caller's line until the result is dropped. This crate's own calls keep their caller's.
 #[track_caller]
