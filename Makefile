@@ -15,13 +15,14 @@ TOOLKIT_PACKAGES := cuda-version=13.0 cuda-nvcc-impl cuda-nvcc-tools cuda-cudart
 CUDA_TOOLKIT ?= .tools/toolkit
 # The benchmark's rival. Only `gpu-bundle` fetches it.
 FLASHINFER_VERSION := 0.7.8
-PYTHON_LINTERS := ruff==0.14.0 mypy==1.18.2
 
 PREFIX ?= /usr/local
 PROFILE := release
 # The whole `symfuse` command, which the library leaves out by default.
 COMMAND := --features symfuse/cli-ptx
 
+# Python's tools, PyTorch and, for its tests, the wheel.
+VENV := .tools/venv
 PIP_INSTALL := python3 -m pip install --quiet --no-deps --upgrade --disable-pip-version-check --target
 CUDA_BIN := .tools/cuda/nvidia/cu13/bin
 NCCL := .tools/nccl/nvidia/nccl
@@ -35,6 +36,8 @@ export PATH := $(CURDIR)/$(CUDA_BIN):$(PATH)
 PROJECTS := examples/walkthrough examples/clipped-mean
 # Its tests pass only under the sanitizer.
 SANITIZED := tests/sanitized
+PYTHON_KERNELS := bindings/python/tests/kernels
+LOCKS := $(addsuffix /Cargo.lock,$(PROJECTS) $(SANITIZED) $(PYTHON_KERNELS))
 in_projects = for project in $(PROJECTS) $(2); do \
 	(cd $$project && CARGO_TARGET_DIR=$(abspath $(TARGET)) CARGO_PROFILE_DEV_DEBUG=line-tables-only cargo $(1)) || exit; done
 
@@ -44,7 +47,7 @@ export SYMFUSE_NCCL := $(CURDIR)/$(NCCL)/lib/libnccl.so.2
 GPU_SET_UP := $(NCCL)/lib/libnccl.so.2
 endif
 
-.PHONY: run test test-layouts test-install test-packages lint install gpu-bundle release rust-src cuda-tools
+.PHONY: run test test-layouts test-install test-packages test-python lint install wheel gpu-bundle release rust-src cuda-tools
 
 # This machine's GPUs. Before CUDA 12.9, Blackwell needs the code for 9.0, which costs no more time.
 GPU_ARCHS = $(patsubst 10.%,9.0 10.%,$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
@@ -69,10 +72,17 @@ test-install: rust-src $(CUDA_TOOLKIT)/bin/nvcc $(NCCL)/lib/libnccl.so.2
 test-packages: rust-src
 	scripts/test-packages
 
-lint: rust-src .tools/python/bin/mypy $(PROJECTS:=/Cargo.lock) $(SANITIZED)/Cargo.lock
-	PATH=$(CURDIR)/.tools/python/bin:$$PATH PYTHONPATH=.tools/python scripts/lint
-	$(call in_projects,fmt --all --check,$(SANITIZED))
-	$(call in_projects,clippy --all-targets -- -D warnings,$(SANITIZED))
+test-python: $(VENV)/ready $(GPU_SET_UP) $(PYTHON_KERNELS)/Cargo.lock
+	scripts/test-python $(VENV) $(TARGET)/test-python
+
+lint: rust-src $(VENV)/ready $(LOCKS)
+	PATH=$(CURDIR)/$(VENV)/bin:$$PATH scripts/lint
+	$(call in_projects,fmt --all --check,$(SANITIZED) $(PYTHON_KERNELS))
+	$(call in_projects,clippy --all-targets -- -D warnings,$(SANITIZED) $(PYTHON_KERNELS))
+
+wheel:
+	rm -rf dist
+	python3 -m pip wheel --verbose --no-deps --disable-pip-version-check --wheel-dir dist .
 
 install: rust-src
 	cargo build --profile $(PROFILE) --locked $(COMMAND) -p symfuse -p symfuse-capi
@@ -92,7 +102,7 @@ gpu-bundle: release $(FATBINS) .tools/inference
 	cp scripts/run-gpu-bundle gpu-bundle/run
 	@du -sh gpu-bundle
 
-$(PROJECTS:=/Cargo.lock) $(SANITIZED)/Cargo.lock: Cargo.lock
+$(LOCKS): Cargo.lock
 	cp $< $@
 
 rust-src:
@@ -120,8 +130,11 @@ $(FLASHINFER):
 .tools/toolkit/bin/nvcc:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/toolkit --channel conda-forge $(TOOLKIT_PACKAGES)
 
-.tools/python/bin/mypy:
-	$(filter-out --no-deps,$(PIP_INSTALL)) .tools/python $(PYTHON_LINTERS)
+$(VENV)/ready: pyproject.toml
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --upgrade 'pip>=25.1'
+	$(VENV)/bin/pip install --quiet --no-compile --group dev
+	touch $@
 
 NVCC = $(CUDA_BIN)/nvcc -fatbin -Xfatbin -compress-all -std=c++17 --extended-lambda -I$(NCCL)/include -Ibindings/c/linkable/include \
 	$(GENCODE) -o $@

@@ -12,6 +12,7 @@ fn the_walk_through_has_each_source_file_whole() {
         include_str!("../examples/walkthrough/build.rs"),
         include_str!("../examples/walkthrough/kernels/src/lib.rs"),
         include_str!("../examples/walkthrough/src/main.rs"),
+        include_str!("../examples/walkthrough/main.py"),
     ];
     assert_has_each_whole(include_str!("../docs/walkthrough.md"), &files);
 }

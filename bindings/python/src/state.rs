@@ -1,0 +1,43 @@
+//! What an open rank owns.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use symfuse_collectives::{CollectiveOptions, Collectives};
+use symfuse_host::{Backend, Communicator, Result, Stream, World, require};
+
+use crate::windows::Windows;
+
+pub struct State {
+    pub collectives: Collectives,
+    pub windows: Windows,
+    world: Arc<World>,
+    index: usize,
+}
+
+impl State {
+    pub fn new(world: Arc<World>, index: usize, options: &CollectiveOptions) -> Result<Self> {
+        require!(index < world.ranks().len(), "this process has no rank {index}");
+        let collectives = Collectives::new(&world.ranks()[index], options)?;
+        Ok(Self { collectives, windows: Windows::default(), world, index })
+    }
+
+    pub fn comm(&self) -> &Communicator {
+        &self.world.ranks()[self.index]
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        self.comm().properties().backend == Backend::Cpu
+    }
+
+    /// # Safety
+    ///
+    /// `handle` is a live CUDA stream, unless the rank is simulated.
+    pub unsafe fn stream(&self, handle: usize) -> Option<Stream<'_>> {
+        // SAFETY: the same contract.
+        (!self.is_simulated()).then(|| unsafe { Stream::from_raw(handle as _) })
+    }
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
