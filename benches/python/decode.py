@@ -14,16 +14,25 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import linear, scaled_dot_product_attention, silu
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 import symfuse
 from symfuse.testing import prepare_shared_gpu, share_gpu
 
 HIDDEN, MLP, HEADS, KV_HEADS, HEAD, CONTEXT, EPS = 4096, 14336, 32, 8, 128, 128, 1e-5
 LAYERS, REPLAYS, ROUNDS, EAGER_CALLS = 4, 10, 21, 100
-# Each takes a partial sum and the residual. The first communicates nothing, and is what the others add to.
-Join = Callable[[Tensor, Tensor], Tensor]
-WAYS = ["none", "dist.all_reduce", "fused", "fused, symmetric"]
+# A way to go from a partial sum to the next normalised input: who sums, and who adds the residual and normalises.
+WAYS = [
+    ("nobody", "PyTorch"),
+    ("dist.all_reduce", "PyTorch"),
+    ("nobody", "symfuse"),
+    ("dist.all_reduce", "symfuse"),
+    # The ranks only wait for each other. On one GPU that costs them the gaps that each would fill for the other.
+    ("an empty call", "symfuse"),
+    ("symfuse", "fused"),
+    ("symfuse, in a window", "fused"),
+]
+Way = tuple[str, str]
 
 
 class Rank:
@@ -57,15 +66,19 @@ class Rank:
         for _ in range(self.comm.rank, self.comm.size):
             self.meeting.wait()
 
-    def join(self, way: str, summand: Tensor, residual: Tensor) -> Tensor:
-        if way.startswith("fused"):
+    def join(self, way: Way, summand: Tensor, residual: Tensor) -> Tensor:
+        summer, norm = way
+        if norm == "fused":
             return self.comm.all_reduce_rms_norm(summand, residual, self.norm, EPS)
-        if way == "dist.all_reduce":
+        if summer == "dist.all_reduce":
             dist.all_reduce(summand, group=self.group)
-        # As in a server, the addition and the norm are one kernel here too.
+        elif summer == "an empty call":
+            self.comm.all_reduce_(summand[:0])
+        if norm == "PyTorch":
+            return rms_norm(residual.add_(summand), [HIDDEN], self.norm, EPS)
         return self.comm.add_rms_norm(summand, residual, self.norm, EPS)
 
-    def step(self, join: Join, hidden: Tensor, summand: Tensor, cache: Tensor) -> Tensor:
+    def step(self, way: Way, hidden: Tensor, summand: Tensor, cache: Tensor) -> Tensor:
         """Each token is that of another sequence, and attends to its `CONTEXT` earlier ones."""
         residual, tokens = hidden.clone(), len(hidden)
         for qkv, output, gate_up, down in self.layers:
@@ -73,18 +86,18 @@ class Rank:
             cache[:, :, :, -1] = heads[:, self.heads :].view(tokens, 2, -1, HEAD).transpose(0, 1)
             query = heads[:, : self.heads].view(tokens, self.kv_heads, -1, HEAD)
             attended = scaled_dot_product_attention(query, cache[0], cache[1]).reshape(tokens, -1)
-            hidden = join(torch.mm(attended, output.t(), out=summand), residual)
+            hidden = self.join(way, torch.mm(attended, output.t(), out=summand), residual)
             gate, up = linear(hidden, gate_up).chunk(2, dim=1)
-            hidden = join(torch.mm(silu(gate) * up, down.t(), out=summand), residual)
+            hidden = self.join(way, torch.mm(silu(gate) * up, down.t(), out=summand), residual)
         return hidden
 
-    def time_steps(self, tokens: int) -> dict[str, float]:
+    def time_steps(self, tokens: int) -> dict[Way, float]:
         """Each way's median microseconds for a layer."""
         hidden, cache = self.random(tokens, HIDDEN), self.random(2, tokens, self.kv_heads, CONTEXT, HEAD)
         window = self.comm.empty(tokens, HIDDEN, dtype=torch.bfloat16)
         plain, graphs, outputs = torch.zeros_like(hidden), {}, {}
         for way in WAYS:
-            step = partial(self.step, partial(self.join, way), hidden, window if "symmetric" in way else plain, cache)
+            step = partial(self.step, way, hidden, window if "window" in way[0] else plain, cache)
             self.settle()
             step()
             with self.in_turn():
@@ -93,7 +106,7 @@ class Rank:
                 outputs[way] = step()
                 graphs[way].capture_end()
 
-        times: dict[str, list[float]] = {way: [] for way in WAYS}
+        times: dict[Way, list[float]] = {way: [] for way in WAYS}
         for _ in range(ROUNDS):
             for way, graph in graphs.items():
                 self.settle()
@@ -102,7 +115,7 @@ class Rank:
                     graph.replay()
                 self.settle()
                 times[way].append((time.perf_counter() - start) * 1e6 / REPLAYS / LAYERS)
-        for way in WAYS[2:]:
+        for way in WAYS[-2:]:
             error = (outputs[way] - outputs[WAYS[1]]).float().norm() / outputs[WAYS[1]].float().norm()
             assert error < 0.05, f"{way} is {error:.1%} away from {WAYS[1]}"
         with self.in_turn():
@@ -133,21 +146,26 @@ class Rank:
         return {name: statistics.median(times[name]) for name in calls}
 
 
+def share(times: dict[Way, float], way: Way, norm: str) -> str:
+    bare, with_nccl = times["nobody", norm], times["dist.all_reduce", norm]
+    return f"{times[way] - bare:+6.1f} over {norm}'s norm alone, {(times[way] - bare) / (with_nccl - bare):4.0%}"
+
+
 def measure(token_counts: list[int], meeting: threading.Barrier, group: dist.ProcessGroup) -> None:
     def report(line: str) -> None:
         if group.rank() == 0:
             print(f"{group.size()} ranks, {line}", flush=True)
 
     try:
-        rank = Rank(group, meeting)
-        with rank.comm:
+        # `share_gpu` looks at each of PyTorch's calls, which would add to the host's times.
+        with torch._C.DisableTorchFunction(), (rank := Rank(group, meeting)).comm:
             for tokens in token_counts:
-                bare, *others = rank.time_steps(tokens).values()
-                added = (
-                    f"{way} {time - bare:+.1f} ({(time - bare) / (others[0] - bare):.0%})"
-                    for way, time in zip(WAYS[1:], others, strict=True)
-                )
-                report(f"{tokens} tokens, µs for a layer: none {bare:.1f}; {'; '.join(added)}")
+                times = rank.time_steps(tokens)
+                for way, microseconds in times.items():
+                    added = "; ".join(share(times, way, norm) for norm in ("PyTorch", "symfuse"))
+                    report(
+                        f"{tokens} tokens, sum by {way[0]:20} norm {way[1]:7} {microseconds:6.1f} µs a layer; {added}"
+                    )
             report("host µs for a call: " + "; ".join(f"{name} {time:.1f}" for name, time in rank.time_host().items()))
     except BaseException:
         meeting.abort()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from symfuse import _checks as check
-from symfuse._operators import LIBRARY, TURN, call_in_turn, define
+from symfuse._operators import LIBRARY, TURN, Operator, is_unobserved
 from symfuse._rank import Rank, find
 from symfuse._reductions import Op, element_and_operator, name_of
 from symfuse._tensors import packed, packed_room, span, write_back
@@ -31,11 +31,11 @@ class Collective:
         # The compiler has a keyword `op` of its own.
         keywords = ["str reduction"] * reduces + ["int root"] * (root_has is not None)
         options = ", ".join(["", "*", *keywords]) if keywords else ""
-        self.returning = define(f"{name}(Tensor input, str comm{options}) -> Tensor", self._return, self._fake_return)
-        self.storing = define(
+        self.returning = Operator(f"{name}(Tensor input, str comm{options}) -> Tensor", self._return, self._fake_return)
+        self.storing = Operator(
             f"{name}_out(Tensor? input, Tensor(a!) out, str comm, {TURN}{options}) -> ()", self._store, self._check_out
         )
-        self.updating = define(
+        self.updating = Operator(
             f"{name}_(Tensor(a!) input, str comm, {TURN}{options}) -> ()", self._update, self._check_in_place
         )
         torch.library.register_autograd(f"symfuse::{name}", self._backward, setup_context=_remember, lib=LIBRARY)
@@ -43,13 +43,16 @@ class Collective:
     def call(self, rank: Rank, input: Tensor | None, out: Tensor | None, op: Op = "sum", root: int = 0) -> Tensor:
         options = self._options(rank, input, out, op, root)
         if out is None:
-            result: Tensor = self.returning(input, rank.name, **options)
+            assert input is not None
+            is_direct = is_unobserved([input]) and not (input.requires_grad and torch.is_grad_enabled())
+            run = self.returning.run if is_direct else self.returning.registered
+            result: Tensor = run(input, rank.name, **options)
             return result
-        call_in_turn(self.storing, rank, input, out, **options)
+        self.storing.call_in_turn(rank, (input, out), input, out, **options)
         return out
 
     def call_in_place(self, rank: Rank, input: Tensor, op: Op = "sum", root: int = 0) -> Tensor:
-        call_in_turn(self.updating, rank, input, **self._options(rank, input, None, op, root))
+        self.updating.call_in_turn(rank, [input], input, **self._options(rank, input, None, op, root))
         return input
 
     def _options(self, rank: Rank, input: object, out: object, op: Op, root: int) -> dict[str, object]:
@@ -90,7 +93,11 @@ class Collective:
     def _fake_return(self, input: Tensor, comm: str, *, reduction: str | None = None, root: int = 0) -> Tensor:
         rank = find(comm)
         self._check_input(rank, input, reduction, self.input_is_chunked)
-        return input.new_empty(self._result_shape(rank, input) if self._needs(rank, "out", root) else (0,))
+        if not self._needs(rank, "out", root):
+            return input.new_empty(0)
+        if self.input_is_chunked == self.out_is_chunked:
+            return torch.empty_like(input, memory_format=torch.contiguous_format)
+        return input.new_empty(self._result_shape(rank, input))
 
     def _check_out(
         self, input: Tensor | None, out: Tensor, comm: str, turn: object, *, reduction: str | None = None, root: int = 0
@@ -174,7 +181,9 @@ class Collective:
         if self not in _ADJOINTS or op not in ("sum", "avg"):
             what = f"`{self.name}`" + (f" with {op!r}" if self in _ADJOINTS else "")
             raise NotImplementedError(f"{what} has no gradient; detach its input")
-        gradient = _ADJOINTS[self].call(rank, gradient, None, op)
+        # Autograd may pass zeros that have no memory, which the dispatcher fills in.
+        adjoint = _ADJOINTS[self]
+        gradient = adjoint.returning.registered(gradient, rank.name, **{"reduction": op} if adjoint.reduces else {})
         if self is REDUCE_SCATTER and op == "avg":
             gradient = gradient / rank.size
         return gradient.reshape(context.shape), None

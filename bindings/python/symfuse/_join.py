@@ -113,4 +113,6 @@ def _all_gather(group: dist.ProcessGroup, gpu: torch.device, row: list[int]) -> 
     rows = own.new_empty(group.size(), len(row))
     # `dist.all_gather` knows only the groups that `dist` has made.
     group.allgather([list(rows)], [own]).wait()
+    # While a copy to the host waits for the GPU, it holds up the other threads that share that GPU.
+    torch.cuda.current_stream().synchronize()
     return rows.tolist()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from symfuse import _checks as check
 from symfuse._build import Kernels, Parameter, listed
-from symfuse._operators import TURN, call_in_turn, define
+from symfuse._operators import TURN, Operator
 from symfuse._rank import Rank, find, on_host
 from symfuse._tensors import DTYPES, packed, span, write_back
 
@@ -93,7 +93,7 @@ class Kernel:
         except Exception:
             self._rank.refuse()
             raise
-        call_in_turn(_launch, self._rank, read, written, integers, floats, shape, self._number)
+        _launch.call_in_turn(self._rank, read + written, read, written, integers, floats, shape, self._number)
 
     def _bind(self, arguments: tuple[object, ...], named: dict[str, object]) -> list[object]:
         rest = [parameter.name for parameter in self._parameters[len(arguments) :]]
@@ -195,7 +195,7 @@ def _run(
             write_back(tensor, buffer)
 
 
-_launch = define(
+_launch = Operator(
     "launch(Tensor[] read, Tensor(a!)[] written, SymInt[] integers, float[] floats, SymInt[] shape, int kernel, "
     f"str comm, {TURN}) -> ()",
     _run,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from symfuse import _checks as check
-from symfuse._operators import TURN, call_in_turn, define
+from symfuse._operators import TURN, Operator
 from symfuse._rank import Rank, find
 from symfuse._tensors import packed, packed_room, span, write_back
 
@@ -129,13 +129,13 @@ def _run_in_place(
 
 
 _OPTIONS = "bool sums, float eps, float weight_bias"
-_storing = define(
+_storing = Operator(
     "rms_norm_out(Tensor input, Tensor(a!)? residual, Tensor weight, Tensor(b!) out, Tensor? scale, "
     f"Tensor(c!)? scales, str comm, {TURN}, *, {_OPTIONS}, str form, float static_scale) -> ()",
     _run,
     _check_out,
 )
-_updating = define(
+_updating = Operator(
     f"rms_norm_(Tensor(a!) input, Tensor(b!)? residual, Tensor weight, str comm, {TURN}, *, {_OPTIONS}) -> ()",
     _run_in_place,
     _check_in_place,
@@ -180,11 +180,14 @@ def call(
     """Returns the output, and the scales if it has chosen them."""
     try:
         _check_types(input, residual, weight, eps, weight_bias)
+        check.readable(rank, "input", input)
         _check_has_tokens(input)
         form = _form_of(scale) if quantises else "unquantised"
         if out is None:
-            out = input.new_empty(input.shape, dtype=torch.float8_e4m3fn if quantises else None)
-        check.is_tensor("out", out)
+            dtype = torch.float8_e4m3fn if quantises else None
+            out = torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
+        else:
+            check.is_tensor("out", out)
         scales = input.new_empty(_scales_shape(input, form), dtype=torch.float32) if isinstance(scale, str) else None
     except Exception:
         if sums:
@@ -192,8 +195,8 @@ def call(
         raise
     tensors = (input, residual, weight, out, scale if form == "device" else None, scales)
     static_scale = scale if form == "static" else 1.0
-    call_in_turn(
-        _storing, rank, *tensors, sums=sums, eps=eps, weight_bias=weight_bias, form=form, static_scale=static_scale
+    _storing.call_in_turn(
+        rank, tensors, *tensors, sums=sums, eps=eps, weight_bias=weight_bias, form=form, static_scale=static_scale
     )
     return out, scales
 
@@ -207,5 +210,6 @@ def call_in_place(
         if sums:
             rank.refuse()
         raise
-    call_in_turn(_updating, rank, input, residual, weight, sums=sums, eps=eps, weight_bias=weight_bias)
+    tensors = (input, residual, weight)
+    _updating.call_in_turn(rank, tensors, *tensors, sums=sums, eps=eps, weight_bias=weight_bias)
     return input

@@ -1,11 +1,11 @@
-"""Registering operators, and keeping them in order under `torch.compile`.
+"""Registering operators, calling them, and keeping them in order under `torch.compile`.
 
 Every rank must make every call, in the same order. A compiler drops a call whose result is unused and moves the others
 as it likes, unless they have an ordered effect. PyTorch allows none on an operator that writes to its arguments. So
 such an operator also writes to a *turn*: a tensor that one empty operator with the effect makes, and another reads.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -15,30 +15,53 @@ from torch._higher_order_ops.effects import _EffectType, _register_effectful_op,
 
 from symfuse._rank import Rank, find
 
-Operator = Callable[..., Any]
-
 LIBRARY = torch.library.Library("symfuse", "DEF")
 TURN = "Tensor(z!)? turn"
 
+_PLAIN = (Tensor, torch.nn.Parameter, type(None))
 
-def define(schema: str, run: Operator, fake: Operator) -> Operator:
-    """`torch.library.custom_op` would cost more for each call than all the rest of it."""
-    library: Any = LIBRARY
-    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    library.impl(name, run, "CompositeExplicitAutograd")
-    # PyTorch's own handling of lazy signs cannot write to several arguments.
-    for key in ("Conjugate", "Negative"):
-        library.impl(name, torch.library.fallthrough_kernel, key)
 
-    def trace(*arguments: object, **options: object) -> object:
-        _have_inductor_keep_the_order()
-        return fake(*arguments, **options)
+class Operator:
+    def __init__(self, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        def trace(*arguments: object, **options: object) -> object:
+            _have_inductor_keep_the_order()
+            return fake(*arguments, **options)
 
-    torch.library.register_fake(f"symfuse::{name}", trace, lib=library)
-    operator: Any = getattr(torch.ops.symfuse, name).default
-    if TURN not in schema:
-        _register_effectful_op(operator, _EffectType.ORDERED)
-    return operator  # type: ignore[no-any-return]
+        name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        # PyTorch's own handling of lazy signs cannot write to several arguments.
+        for key in ("Conjugate", "Negative"):
+            LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
+        torch.library.register_fake(f"symfuse::{name}", trace, lib=LIBRARY)
+        self.run, self.registered = run, getattr(torch.ops.symfuse, name).default
+        if TURN not in schema:
+            _register_effectful_op(self.registered, _EffectType.ORDERED)
+
+    def call_in_turn(self, rank: Rank, tensors: Iterable[object], *arguments: object, **options: object) -> None:
+        """For one that writes to its arguments, which end with the rank's name and the turn. `tensors` are theirs."""
+        if torch.compiler.is_compiling():
+            turn = _begin_turn(rank.name)
+            self.registered(*arguments, rank.name, turn, **options)
+            _end_turn(turn)
+        else:
+            (self.run if is_unobserved(tensors) else self.registered)(*arguments, rank.name, None, **options)
+
+
+def is_unobserved(tensors: Iterable[object]) -> bool:
+    """Whether the dispatcher would only pass a call on, which takes it longer than all the rest of that call."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    ):
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN:
+            return False
+    return True
 
 
 @cache
@@ -70,13 +93,5 @@ def _drop_turn(turn: Tensor) -> None:
     pass
 
 
-_begin_turn = define("begin_turn(str comm) -> Tensor", _new_turn, _new_turn)
-_end_turn = define("end_turn(Tensor turn) -> ()", _drop_turn, _drop_turn)
-
-
-def call_in_turn(operator: Operator, rank: Rank, *arguments: object, **options: object) -> None:
-    """Calls an operator that writes to its arguments, of which the last two are the rank's name and the turn."""
-    turn = _begin_turn(rank.name) if torch.compiler.is_compiling() else None
-    operator(*arguments, rank.name, turn, **options)
-    if turn is not None:
-        _end_turn(turn)
+_begin_turn = Operator("begin_turn(str comm) -> Tensor", _new_turn, _new_turn).registered
+_end_turn = Operator("end_turn(Tensor turn) -> ()", _drop_turn, _drop_turn).registered

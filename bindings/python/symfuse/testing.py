@@ -6,11 +6,12 @@ Their kernels wait for each other, so between two ranks' launches nothing may wa
 
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
+from torch.overrides import TorchFunctionMode
 
 from symfuse import _native
 from symfuse._simulate import first_cause
@@ -18,6 +19,20 @@ from symfuse._simulate import first_cause
 __all__ = ["prepare_shared_gpu", "share_gpu"]
 
 T = TypeVar("T")
+
+
+class _WaitingBeforeCopies(TorchFunctionMode):
+    """A copy to or from the host waits for its stream with a lock of the driver's held, which other ranks then need."""
+
+    _COPIES = frozenset(
+        {"as_tensor", "copy_", "cpu", "cuda", "item", "tensor", "to", "tolist"}
+        | {"__bool__", "__float__", "__format__", "__index__", "__int__", "__repr__"}
+    )
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if getattr(function, "__name__", None) in self._COPIES and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+        return function(*arguments, **options or {})
 
 
 def prepare_shared_gpu(ranks: int) -> None:
@@ -47,7 +62,8 @@ def share_gpu(ranks: int, function: Callable[[dist.ProcessGroup], T], *, reserve
             # Autograd has one thread for each GPU, on which one rank would wait for another.
             with torch.cuda.stream(streams[rank]), torch.autograd.set_multithreading_enabled(False):
                 groups[rank]._get_backend(device).eager_connect_single_device(device)
-                results[rank] = function(groups[rank])
+                with _WaitingBeforeCopies():
+                    results[rank] = function(groups[rank])
                 streams[rank].synchronize()
         except BaseException as error:
             failures.append(error)

@@ -3,6 +3,7 @@
 import threading
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import operators
 import symfuse
@@ -23,6 +24,19 @@ def test_compiled_calls_are_all_made_and_in_order(kernels: Kernels) -> None:
         operators.check_compiled_gradient(comm, disable=comm.rank != 0)
 
     symfuse.simulate(2, check)
+
+
+def test_modes_and_the_profiler_see_the_operators() -> None:
+    def check(comm: Communicator) -> None:
+        def calls(data: torch.Tensor) -> torch.Tensor:
+            return comm.all_reduce_(comm.all_gather(data))
+
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            calls(torch.ones(2))
+        assert {"symfuse::all_gather", "symfuse::all_reduce_"} <= {event.name for event in profile.events() or []}
+        assert make_fx(calls)(torch.ones(2)).code.count("torch.ops.symfuse.") == 2
+
+    symfuse.simulate(1, check)
 
 
 def test_a_graph_replays_every_kind_of_call(gpu_ranks: Ranks, kernels: Kernels) -> None:

@@ -36,15 +36,16 @@ def ordinary_use(kernels: symfuse.Kernels) -> None:
     graph.replay()
     assert largest.eq(1).all()
 
-    for backend in "nccl", "gloo":
-        group = dist.new_group([1], backend=backend)
-        if comm.rank == 1:
-            with symfuse.Communicator(group) as alone:
-                assert (alone.rank, alone.size) == (0, 1)
-                assert_same(alone.all_gather(data), data)
-        else:
-            with pytest.raises(ValueError, match="not in `group`"):
-                symfuse.Communicator(group)
+    with symfuse.Communicator(dist.new_group(backend="gloo")) as second:
+        assert_same(second.all_reduce(data), data * 2)
+    group = dist.new_group([1])
+    if comm.rank == 1:
+        with symfuse.Communicator(group) as alone:
+            assert (alone.rank, alone.size) == (0, 1)
+            assert_same(alone.all_gather(data), data)
+    else:
+        with pytest.raises(ValueError, match="not in `group`"):
+            symfuse.Communicator(group)
     dist.destroy_process_group()
     assert_same(comm.all_reduce(data), data * 2)
     print("all is right")
