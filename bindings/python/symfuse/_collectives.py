@@ -148,8 +148,7 @@ class Collective:
             rank.refuse()
             raise
         self._enqueue(rank, (out if send is None else send).dtype, reduction, root, span(send), recv)
-        if recv is not None:
-            write_back(out, recv)
+        write_back(out, recv)
 
     def _update(self, input: Tensor, comm: str, turn: object, *, reduction: str | None = None, root: int = 0) -> None:
         rank = find(comm)

@@ -18,15 +18,36 @@ _FORMS = {"in_place": 0, "unquantised": 1, "static": 2, "device": 3, "token": 4,
 
 
 def _scales_shape(input: Tensor, form: str) -> tuple[int, ...]:
+    _check_has_tokens(input)
     return (*input.shape[:-1], 1 if form == "token" else (input.shape[-1] + _GROUP - 1) // _GROUP)
 
 
+def _check_inputs(rank: Rank, input: Tensor, residual: Tensor | None, weight: Tensor) -> None:
+    check.readable(rank, "weight", weight)
+    check.without_gradient("weight", weight)
+    check.dtype_among("input", input, torch.float16, torch.bfloat16)
+    check.dtype_among("weight", weight, input.dtype, torch.float32)
+    _check_has_tokens(input)
+    check.shaped("weight", weight, (input.shape[-1],))
+    if residual is not None:
+        check.writable(rank, "residual", residual)
+        check.dtype_among("residual", residual, input.dtype)
+        check.shaped("residual", residual, input.shape)
+
+
 def _check_in_place(
-    input: Tensor, residual: Tensor | None, weight: Tensor, comm: str, turn: object, **options: object
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    sums: bool,
+    eps: float,
+    weight_bias: float,
+    comm: str,
+    turn: object,
 ) -> None:
     rank = find(comm)
-    _check_inputs(rank, input, residual, weight)
     check.writable(rank, "input", input)
+    _check_inputs(rank, input, residual, weight)
 
 
 def _check_out(
@@ -36,13 +57,17 @@ def _check_out(
     out: Tensor,
     scale: Tensor | None,
     scales: Tensor | None,
+    sums: bool,
+    eps: float,
+    weight_bias: float,
+    form: str,
+    static_scale: float,
     comm: str,
     turn: object,
-    *,
-    form: str,
-    **options: object,
 ) -> None:
     rank = find(comm)
+    check.readable(rank, "input", input)
+    check.without_gradient("input", input)
     _check_inputs(rank, input, residual, weight)
     check.writable(rank, "out", out)
     check.dtype_among("out", out, input.dtype if form == "unquantised" else torch.float8_e4m3fn)
@@ -57,20 +82,6 @@ def _check_out(
         check.shaped("scales", scales, _scales_shape(input, form))
 
 
-def _check_inputs(rank: Rank, input: Tensor, residual: Tensor | None, weight: Tensor) -> None:
-    for name, tensor in ("input", input), ("weight", weight):
-        check.readable(rank, name, tensor)
-        check.without_gradient(name, tensor)
-    check.dtype_among("input", input, torch.float16, torch.bfloat16)
-    check.dtype_among("weight", weight, input.dtype, torch.float32)
-    _check_has_tokens(input)
-    check.shaped("weight", weight, input.shape[-1:])
-    if residual is not None:
-        check.writable(rank, "residual", residual)
-        check.dtype_among("residual", residual, input.dtype)
-        check.shaped("residual", residual, input.shape)
-
-
 def _check_has_tokens(input: Tensor) -> None:
     if input.dim() == 0:
         raise ValueError("`input` has no dimension; its last one must be a token's elements")
@@ -83,60 +94,59 @@ def _run(
     out: Tensor | None,
     scale: Tensor | None,
     scales: Tensor | None,
-    comm: str,
-    turn: object,
-    *,
     sums: bool,
     eps: float,
     weight_bias: float,
-    form: str = "in_place",
-    static_scale: float = 1.0,
+    form: str,
+    static_scale: float,
+    comm: str,
+    turn: object,
 ) -> None:
     rank = find(comm)
     try:
         if out is None:
-            _check_in_place(input, residual, weight, comm, turn)
+            _check_in_place(input, residual, weight, sums, eps, weight_bias, comm, turn)
         else:
-            _check_out(input, residual, weight, out, scale, scales, comm, turn, form=form)
-        read = [None if tensor is None else packed(tensor) for tensor in (input, residual, weight, scale)]
-        rooms = [None if tensor is None else packed_room(tensor) for tensor in (out, scales)]
+            _check_out(input, residual, weight, out, scale, scales, sums, eps, weight_bias, form, 1.0, comm, turn)
+        summand, factors = packed(input), packed(weight)
+        total = None if residual is None else packed(residual)
+        normed = None if out is None else packed_room(out)
+        divisors = packed(scale) if scale is not None else None if scales is None else packed_room(scales)
         kinds = (sums, input.dtype is torch.bfloat16, weight.dtype is torch.float32, residual is not None)
         norm = (kinds, _FORMS[form], (eps, weight_bias, static_scale))
     except BaseException:
         if sums:
             rank.refuse()
         raise
-    buffers = (*read[:3], rooms[0], read[3] if form == "device" else rooms[1])
-    rank.native.norm(norm, [span(buffer) for buffer in buffers], rank.stream())
-    written = (input, read[0]) if out is None else (out, rooms[0])
-    for tensor, buffer in written, (residual, read[1]), (scales, rooms[1]):
-        if tensor is not None and buffer is not None:
-            write_back(tensor, buffer)
+    rank.native.norm(norm, (span(summand), span(total), span(factors), span(normed), span(divisors)), rank.stream())
+    write_back(input if out is None else None, summand)
+    write_back(out, normed)
+    write_back(residual, total)
+    write_back(scales, divisors)
 
 
 def _run_in_place(
     input: Tensor,
     residual: Tensor | None,
     weight: Tensor,
-    comm: str,
-    turn: object,
-    *,
     sums: bool,
     eps: float,
     weight_bias: float,
+    comm: str,
+    turn: object,
 ) -> None:
-    _run(input, residual, weight, None, None, None, comm, turn, sums=sums, eps=eps, weight_bias=weight_bias)
+    _run(input, residual, weight, None, None, None, sums, eps, weight_bias, "in_place", 1.0, comm, turn)
 
 
 _OPTIONS = "bool sums, float eps, float weight_bias"
 _storing = Operator(
     "rms_norm_out(Tensor input, Tensor(a!)? residual, Tensor weight, Tensor(b!) out, Tensor? scale, "
-    f"Tensor(c!)? scales, str comm, {TURN}, *, {_OPTIONS}, str form, float static_scale) -> ()",
+    f"Tensor(c!)? scales, {_OPTIONS}, str form, float static_scale, str comm, {TURN}) -> ()",
     _run,
     _check_out,
 )
 _updating = Operator(
-    f"rms_norm_(Tensor(a!) input, Tensor(b!)? residual, Tensor weight, str comm, {TURN}, *, {_OPTIONS}) -> ()",
+    f"rms_norm_(Tensor(a!) input, Tensor(b!)? residual, Tensor weight, {_OPTIONS}, str comm, {TURN}) -> ()",
     _run_in_place,
     _check_in_place,
 )
@@ -180,8 +190,6 @@ def call(
     """Returns the output, and the scales if it has chosen them."""
     try:
         _check_types(input, residual, weight, eps, weight_bias)
-        check.readable(rank, "input", input)
-        _check_has_tokens(input)
         form = _form_of(scale) if quantises else "unquantised"
         if out is None:
             dtype = torch.float8_e4m3fn if quantises else None
@@ -195,9 +203,7 @@ def call(
         raise
     tensors = (input, residual, weight, out, scale if form == "device" else None, scales)
     static_scale = scale if form == "static" else 1.0
-    _storing.call_in_turn(
-        rank, tensors, *tensors, sums=sums, eps=eps, weight_bias=weight_bias, form=form, static_scale=static_scale
-    )
+    _storing.call_in_turn(rank, tensors, *tensors, sums, eps, weight_bias, form, static_scale)
     return out, scales
 
 
@@ -211,5 +217,5 @@ def call_in_place(
             rank.refuse()
         raise
     tensors = (input, residual, weight)
-    _updating.call_in_turn(rank, tensors, *tensors, sums=sums, eps=eps, weight_bias=weight_bias)
+    _updating.call_in_turn(rank, tensors, *tensors, sums, eps, weight_bias)
     return input

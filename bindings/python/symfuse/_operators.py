@@ -39,12 +39,13 @@ class Operator:
 
     def call_in_turn(self, rank: Rank, tensors: Iterable[object], *arguments: object, **options: object) -> None:
         """For one that writes to its arguments, which end with the rank's name and the turn. `tensors` are theirs."""
-        if torch.compiler.is_compiling():
-            turn = _begin_turn(rank.name)
-            self.registered(*arguments, rank.name, turn, **options)
-            _end_turn(turn)
+        if is_unobserved(tensors):
+            self.run(*arguments, rank.name, None, **options)
         else:
-            (self.run if is_unobserved(tensors) else self.registered)(*arguments, rank.name, None, **options)
+            turn = _begin_turn(rank.name) if torch.compiler.is_compiling() else None
+            self.registered(*arguments, rank.name, turn, **options)
+            if turn is not None:
+                _end_turn(turn)
 
 
 def is_unobserved(tensors: Iterable[object]) -> bool:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 # In the native module's order, and by the names that it gives them.
 DTYPES = {
@@ -40,8 +41,9 @@ def span(tensor: Tensor | None) -> tuple[int, int]:
     return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes)
 
 
-def write_back(tensor: Tensor, written: Tensor) -> None:
-    if written is not tensor:
-        tensor.copy_(written)
-    # Autograd must know that what it may have saved is gone.
-    torch.autograd.graph.increment_version(tensor)
+def write_back(tensor: Tensor | None, written: Tensor | None) -> None:
+    if tensor is not None and written is not None:
+        if written is not tensor:
+            tensor.copy_(written)
+        # Autograd must know that what it may have saved is gone.
+        increment_version(tensor)

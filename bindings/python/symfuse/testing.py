@@ -1,7 +1,8 @@
 """Ranks that are threads and share one GPU, for tests and benchmarks on a machine that has too few.
 
 Their kernels wait for each other, so between two ranks' launches nothing may wait for the whole GPU, as
-`torch.cuda.synchronize`, `empty_cache` and the start of `torch.cuda.graph` do. It needs NCCL 2.30.3 or later.
+`torch.cuda.synchronize`, `empty_cache`, the start of `torch.cuda.graph` and the first use of a kernel of cuBLAS, cuDNN
+or Triton do. Do those between two calls of `Communicator.barrier`. It needs NCCL 2.30.3 or later.
 """
 
 import threading

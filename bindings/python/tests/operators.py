@@ -29,10 +29,9 @@ def samples(comm: Communicator, kernels: Kernels) -> Iterator[tuple[str, tuple[A
         yield f"{collective}_", (input, name, None), options
 
     norm = (tensor(3, 16, dtype=torch.bfloat16), tensor(3, 16, dtype=torch.bfloat16), tensor(16))
-    options = {"sums": True, "eps": 1e-6, "weight_bias": 1.0}
-    yield "rms_norm_", (*norm, name, None), options
-    options |= {"form": "unquantised", "static_scale": 1.0}
-    yield "rms_norm_out", (*norm, torch.zeros_like(norm[0]), None, None, name, None), options
+    yield "rms_norm_", (*norm, True, 1e-6, 1.0, name, None), {}
+    outputs = (torch.zeros_like(norm[0]), None, None)
+    yield "rms_norm_out", (*norm, *outputs, True, 1e-6, 1.0, "unquantised", 1.0, name, None), {}
     number, recv = comm.load(kernels, "scaled_sum", read_only="send")._number, tensor(8, dtype=torch.bfloat16)
     yield "launch", ([tensor(8)], [recv], [8, 1], [0.5], [1, 1, 1, 32, 1, 1, 0], number, name, None), {}
     yield "end_turn", (tensor(1),), {}

@@ -4,6 +4,7 @@ import copy
 import re
 import runpy
 import shutil
+from collections.abc import Callable
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,8 @@ TEXT = "A ring passes each chunk to the next rank, so every link is busy and no 
 class Unfused:
     """Takes a communicator's place, and leaves the sum, the addition and the norm to PyTorch."""
 
-    def __init__(self, comm: Communicator) -> None:
-        self.rank, self.size, self.device, self.all_gather = comm.rank, comm.size, comm.device, comm.all_gather
+    def __init__(self, comm: Communicator, all_gather: Callable[[Tensor], Tensor]) -> None:
+        self.rank, self.size, self.device, self.all_gather = comm.rank, comm.size, comm.device, all_gather
 
     def add_rms_norm(self, input: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         return torch.rms_norm(input if residual is None else residual.add_(input), weight.shape, weight, eps)
@@ -56,7 +57,10 @@ def test_the_sharded_logits_are_as_close_as_with_pytorchs_sums(ranks: Ranks) -> 
         shard = llama.Shard(model, comm)
         return torch.cat([shard.logits(part) for part in (tokens[:-2], tokens[-2:-1], tokens[-1:])]).cpu()
 
-    fused, unfused = ranks.run(logits), ranks.run(lambda comm: logits(Unfused(comm)))
+    if ranks.is_gpu:
+        # cuBLAS and cuDNN load their kernels on first use, which waits for the whole GPU.
+        ranks.run(lambda comm: logits(Unfused(comm, torch.clone)))
+    fused, unfused = ranks.run(logits), ranks.run(lambda comm: logits(Unfused(comm, comm.all_gather)))
     for found in fused:
         assert_same(found, fused[0])
     ours, theirs = (float((found[0] - unsharded).norm() / unsharded.norm()) for found in (fused, unfused))

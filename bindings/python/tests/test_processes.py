@@ -51,7 +51,7 @@ def test_the_command_is_installed() -> None:
 
 
 def test_nothing_of_pytorch_is_linked() -> None:
-    status, libraries = run("ldd", symfuse._native.__file__)
+    status, libraries = run("ldd", symfuse._native.__file__, LD_PRELOAD="")
     assert status == 0 and not any(name in libraries for name in ("torch", "c10", "python", "cuda", "nccl")), libraries
 
 
