@@ -29,6 +29,8 @@ WAYS = [
     ("dist.all_reduce", "symfuse"),
     # The ranks only wait for each other. On one GPU that costs them the gaps that each would fill for the other.
     ("an empty call", "symfuse"),
+    # Blocks that wait for a peer on the same GPU take its products' multiprocessors. An empty call has only one.
+    ("an empty call, symfuse", "fused"),
     ("symfuse", "fused"),
     ("symfuse, in a window", "fused"),
 ]
@@ -68,12 +70,12 @@ class Rank:
 
     def join(self, way: Way, summand: Tensor, residual: Tensor) -> Tensor:
         summer, norm = way
+        if summer.startswith("an empty call"):
+            self.comm.all_reduce_(summand[:0])
         if norm == "fused":
             return self.comm.all_reduce_rms_norm(summand, residual, self.norm, EPS)
         if summer == "dist.all_reduce":
             dist.all_reduce(summand, group=self.group)
-        elif summer == "an empty call":
-            self.comm.all_reduce_(summand[:0])
         if norm == "PyTorch":
             return rms_norm(residual.add_(summand), [HIDDEN], self.norm, EPS)
         return self.comm.add_rms_norm(summand, residual, self.norm, EPS)
@@ -115,7 +117,7 @@ class Rank:
                     graph.replay()
                 self.settle()
                 times[way].append((time.perf_counter() - start) * 1e6 / REPLAYS / LAYERS)
-        for way in WAYS[-2:]:
+        for way in WAYS[-3:]:
             error = (outputs[way] - outputs[WAYS[1]]).float().norm() / outputs[WAYS[1]].float().norm()
             assert error < 0.05, f"{way} is {error:.1%} away from {WAYS[1]}"
         with self.in_turn():
@@ -164,7 +166,7 @@ def measure(token_counts: list[int], meeting: threading.Barrier, group: dist.Pro
                 for way, microseconds in times.items():
                     added = "; ".join(share(times, way, norm) for norm in ("PyTorch", "symfuse"))
                     report(
-                        f"{tokens} tokens, sum by {way[0]:20} norm {way[1]:7} {microseconds:6.1f} µs a layer; {added}"
+                        f"{tokens} tokens, sum by {way[0]:22} norm {way[1]:7} {microseconds:6.1f} µs a layer; {added}"
                     )
             report("host µs for a call: " + "; ".join(f"{name} {time:.1f}" for name, time in rank.time_host().items()))
     except BaseException:

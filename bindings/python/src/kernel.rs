@@ -49,19 +49,20 @@ impl Signature for Checksums {
     const NAME: &'static str = "a kernel from Python";
 
     fn describe(&self, details: &str) -> String {
-        format!("a kernel of build {:08x} on values of checksum {:08x}{details}", self.code, self.values)
+        format!("a kernel of checksum {:08x} on values of checksum {:08x}{details}", self.code, self.values)
     }
 
     fn difference(&self, other: &Self) -> &'static str {
-        if self.code == other.code { "values that are not `per_rank`" } else { "kernels' build" }
+        if self.code == other.code { "values that are not `per_rank`" } else { "kernel or its build" }
     }
 }
 
 pub struct Kernel {
-    library: &'static KernelLibrary,
+    /// That of its name and its library.
+    checksum: u32,
     kernel: &'static NamedKernel,
     function: Function<PackedArgs>,
-    executor: Executor,
+    pub executor: Executor,
     options: LoadOptions,
 }
 
@@ -76,7 +77,8 @@ impl Kernel {
             ExecutorOptions::new(wanted.grid_barrier(grid_barrier).multimem(multimem)).staging_bytes(staging_bytes);
         let (function, executor) =
             (comm.load(kernel.kernel(), library.ptx())?, Executor::new(comm, SUPPORT_KERNELS, PTX, &wanted)?);
-        Ok(Self { library, kernel, function, executor, options })
+        let checksum = library.checksum() ^ crc32fast::hash(kernel.kernel().name().as_bytes());
+        Ok(Self { checksum, kernel, function, executor, options })
     }
 
     /// # Safety
@@ -100,8 +102,7 @@ impl Kernel {
             }
         }
         let compared = values.iter().zip(are_compared).filter(|pair| *pair.1).flat_map(|pair| pair.0);
-        let signature =
-            Checksums { code: self.library.checksum(), values: crc32fast::hash(&Vec::from_iter(compared.copied())) };
+        let signature = Checksums { code: self.checksum, values: crc32fast::hash(&Vec::from_iter(compared.copied())) };
         let are_written = array::from_fn(|index| are_written.get(index) == Some(&true));
         let grid = Grid::xyz(blocks, threads).shared_bytes(shared_bytes);
 

@@ -75,10 +75,15 @@ impl Rank {
         })
     }
 
-    fn refuse(&self, py: Python<'_>, stream: usize) -> PyResult<()> {
-        self.with(py, |Open { state, .. }| {
+    /// Takes the place of a collective, or of a launch of `kernel`, whose peers wait in an executor of its own.
+    fn refuse(&self, py: Python<'_>, kernel: Option<usize>, stream: usize) -> PyResult<()> {
+        self.with(py, |Open { state, kernels }| {
             // SAFETY: see the crate's contract.
-            state.collectives.on_stream(unsafe { state.stream(stream) }).refuse(Error::InvalidArgument(String::new()));
+            let stream = unsafe { state.stream(stream) };
+            match kernel.map(|number| lock(kernels)[number].clone()) {
+                Some(kernel) => kernel.executor.refuse(stream),
+                None => drop(state.collectives.on_stream(stream).refuse(Error::InvalidArgument(String::new()))),
+            }
             Ok(())
         })
     }

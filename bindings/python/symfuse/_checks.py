@@ -6,6 +6,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from symfuse._rank import Rank
 
@@ -25,8 +26,10 @@ def is_tensor(name: str, value: object) -> None:
         of_type(name, value, Tensor, "a tensor")
     elif value.is_meta:
         raise ValueError(f"`{name}` is on meta, where it has no values; pass a tensor on `comm.device`")
-    elif value.is_nested or value.layout is not torch.strided or value.is_quantized:
-        raise TypeError(f"`{name}` is sparse, nested or quantized; pass a dense tensor")
+    elif value.is_nested:
+        raise TypeError(f"`{name}` is nested; pass a dense tensor")
+    elif forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        raise NotImplementedError(f"`{name}` has a tangent, and there are no forward derivatives; use `backward`")
 
 
 def in_range(name: str, value: object, low: int, high: int) -> int:
@@ -43,6 +46,8 @@ def readable(rank: Rank, name: str, tensor: Tensor) -> None:
         raise ValueError(
             f"`{name}` is on {tensor.device}, and {whose} on {rank.device}; move it with `.to(comm.device)`"
         )
+    if tensor.layout is not torch.strided or tensor.is_quantized:
+        raise TypeError(f"`{name}` is sparse or quantized; pass a dense tensor")
 
 
 def writable(rank: Rank, name: str, tensor: Tensor) -> None:

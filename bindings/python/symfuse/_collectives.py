@@ -180,9 +180,7 @@ class Collective:
         if self not in _ADJOINTS or op not in ("sum", "avg"):
             what = f"`{self.name}`" + (f" with {op!r}" if self in _ADJOINTS else "")
             raise NotImplementedError(f"{what} has no gradient; detach its input")
-        # Autograd may pass zeros that have no memory, which the dispatcher fills in.
-        adjoint = _ADJOINTS[self]
-        gradient = adjoint.returning.registered(gradient, rank.name, **{"reduction": op} if adjoint.reduces else {})
+        gradient = _ADJOINTS[self].call(rank, gradient, None, op)
         if self is REDUCE_SCATTER and op == "avg":
             gradient = gradient / rank.size
         return gradient.reshape(context.shape), None

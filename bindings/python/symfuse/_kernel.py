@@ -91,7 +91,7 @@ class Kernel:
                 else:
                     integers.extend(_as_integers(parameter, argument))
         except Exception:
-            self._rank.refuse()
+            self._rank.refuse(self._number)
             raise
         _launch.call_in_turn(self._rank, read + written, read, written, integers, floats, shape, self._number)
 
@@ -186,7 +186,7 @@ def _run(
                     f"`{parameter}` needs a tensor that starts at a multiple of {parameter.item_alignment}"
                 )
     except BaseException:
-        rank.refuse()
+        rank.refuse(kernel)
         raise
     arguments = ([span(buffer) for buffer in buffers], integers, floats)
     rank.native.launch(kernel, arguments, (shape[:3], shape[3:6], shape[6]), rank.stream())

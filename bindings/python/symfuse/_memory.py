@@ -38,8 +38,8 @@ def empty(rank: Rank, size: Sequence[int | Sequence[int]], dtype: torch.dtype) -
     count = math.prod(shape) * dtype.itemsize
     if count > _MAX_BYTES:
         raise ValueError(f"`size` is {tuple(shape)}, which takes {count} bytes and fits no memory")
-    if count == 0:
-        return torch.empty(shape, dtype=dtype, device=rank.device)
+    # An empty tensor has a byte too, so that ranks which ask for different sizes are told.
+    count = max(count, 1)
     with on_host(rank.device, "empty"):
         window = rank.native.alloc(count)
         if rank.is_simulated:

@@ -31,11 +31,11 @@ class Rank:
         # `torch.cuda.current_stream` takes longer than a launch. Compiled code makes this same call.
         return 0 if self.is_simulated else torch._C._cuda_getCurrentRawStream(self.device.index)
 
-    def refuse(self) -> None:
+    def refuse(self, kernel: int | None = None) -> None:
         """Takes the place of a call that has raised, so that the peers cannot pair theirs with this rank's next."""
         if not torch.compiler.is_dynamo_compiling():
             with suppress(_native.Error):
-                self.native.refuse(self.stream())
+                self.native.refuse(kernel, self.stream())
 
     def close(self) -> None:
         if self.name in _OPEN:

@@ -24,11 +24,16 @@ DTYPES = {
 
 
 def _is_packed(tensor: Tensor) -> bool:
+    if tensor.data_ptr() == tensor.storage_offset() * tensor.element_size() and tensor.numel() > 0:
+        raise ValueError("a tensor's storage has been freed; give it memory first")
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def packed(tensor: Tensor) -> Tensor:
     """The tensor itself, or else a copy. That is on the call's stream, so the allocator reuses it only afterwards."""
+    # Autograd passes zeros that have no memory.
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor if _is_packed(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -76,9 +76,23 @@ def check_compiled(comm: Communicator, kernels: Kernels, **options: Any) -> None
             assert_same(found, expected)
 
 
+class SummedBackward(torch.autograd.Function):
+    """The way into a tensor-parallel layer."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, comm: Communicator) -> Tensor:
+        ctx.comm = comm
+        return input.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.comm.all_reduce(gradient), None
+
+
 def check_compiled_gradient(comm: Communicator, **options: Any) -> None:
     def loss(input: Tensor) -> Tensor:
         comm.all_reduce(input)
+        input = SummedBackward.apply(input, comm)  # type: ignore[no-untyped-call]
         return comm.reduce_scatter(comm.all_to_all(comm.all_reduce(comm.all_gather(input))))
 
     input = small_integers(comm.rank, (2, 3)).to(comm.device).requires_grad_()

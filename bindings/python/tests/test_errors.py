@@ -16,6 +16,13 @@ import symfuse
 from ranks import Ranks, assert_same
 from symfuse import Communicator
 
+
+def freed(tensor: Tensor) -> Tensor:
+    view = tensor.clone()[1:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
 # Each is given a communicator and a tensor of 24 by 8 `bfloat16` ones.
 REFUSED: list[tuple[type[Exception], str, Callable[[Any, Tensor], object]]] = [
     (TypeError, "`input` is of type list", lambda comm, x: comm.all_reduce([x])),
@@ -54,6 +61,7 @@ REFUSED: list[tuple[type[Exception], str, Callable[[Any, Tensor], object]]] = [
     (ValueError, "`eps`", lambda comm, x: comm.all_reduce_rms_norm(x, None, x[0], -1.0)),
     (ValueError, "`scale` is 'row'", lambda comm, x: comm.all_reduce_rms_norm_fp8(x, None, x[0], 1e-6, "row")),
     (ValueError, "scale is 0", lambda comm, x: comm.all_reduce_rms_norm_fp8(x, None, x[0], 1e-6, 0.0)),
+    (ValueError, "storage has been freed", lambda comm, x: comm.all_reduce(freed(x))),
     (ValueError, "`size` is -1", lambda comm, x: comm.empty(4, -1)),
     (TypeError, "`dtype` is of type str", lambda comm, x: comm.empty(4, dtype="float32")),
 ]

@@ -5,7 +5,10 @@ from typing import Any
 import pytest
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+import symfuse
+from operators import SummedBackward
 from ranks import Ranks, normal
 from symfuse import Communicator
 
@@ -61,6 +64,15 @@ def test_a_gradient_has_a_gradient(ranks: Ranks) -> None:
     ranks.run(check)
 
 
+def test_a_backward_pass_of_your_own_may_get_zeros_that_have_no_memory(ranks: Ranks) -> None:
+    def check(comm: Communicator) -> None:
+        leaf = torch.ones(4, device=comm.device, requires_grad=True)
+        SummedBackward.apply(leaf, comm).sgn().sum().backward()  # type: ignore[no-untyped-call]
+        assert leaf.grad is not None and leaf.grad.tolist() == [0] * 4
+
+    ranks.run(check)
+
+
 def test_no_gradient_is_ever_wrong_or_missing_in_silence(ranks: Ranks) -> None:
     def check(comm: Communicator) -> None:
         leaf = torch.ones(4, device=comm.device, requires_grad=True)
@@ -81,3 +93,8 @@ def test_no_gradient_is_ever_wrong_or_missing_in_silence(ranks: Ranks) -> None:
             saved.sum().backward()
 
     ranks.run(check)
+
+
+def test_a_tangent_is_refused() -> None:
+    with pytest.raises(NotImplementedError, match="`input` has a tangent"), forward_ad.dual_level():
+        symfuse.simulate(2, lambda comm: comm.all_reduce(forward_ad.make_dual(torch.ones(4), torch.ones(4))))

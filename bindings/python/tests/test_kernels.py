@@ -1,5 +1,6 @@
 """A user's crate, which is in `kernels`."""
 
+import os
 import shutil
 import struct
 from pathlib import Path
@@ -32,6 +33,7 @@ def test_a_kernel_that_communicates_takes_tensors_of_every_kind(ranks: Ranks, ke
         for input, out in (send, recv), symmetric, strided:
             scaled_sum[1, 64](input, out, input.numel(), waits=1, scale=0.5)
             assert_same(out, expected)
+        scaled_sum[1, 64](send[:0], recv[:0], 0, 0.5, 1)
 
     ranks.run(check)
 
@@ -94,6 +96,20 @@ def test_arguments_are_checked_against_the_declaration(ranks: Ranks, kernels: Ke
     ranks.run(check)
 
 
+@pytest.mark.parametrize("wrong", [torch.Tensor.double, torch.Tensor.tolist])
+def test_a_peer_never_takes_the_launch_behind_a_refused_one(ranks: Ranks, kernels: Kernels, wrong: Any) -> None:
+    def call(comm: Communicator) -> None:
+        scaled_sum = comm.load(kernels, "scaled_sum")
+        send, recv = torch.ones(8, device=comm.device), torch.zeros(8, dtype=torch.bfloat16, device=comm.device)
+        if comm.rank == 1:
+            with pytest.raises(TypeError):
+                scaled_sum[1, 32](wrong(send), recv, 8, 1.0, 1)
+        scaled_sum[1, 32](send, recv, 8, 1.0, 1)
+
+    with pytest.raises(symfuse.Error, match="refused"):
+        ranks.run(call)
+
+
 def test_ranks_that_differ_in_a_value_fail(ranks: Ranks, kernels: Kernels) -> None:
     outputs = []
 
@@ -130,6 +146,9 @@ def test_a_kernel_that_panics_fails_its_rank(
 
 def test_a_copy_of_the_folder_opens_and_a_damaged_one_is_refused(kernels: Kernels, tmp_path: Path) -> None:
     assert Kernels(shutil.copytree(kernels.folder, tmp_path / "a copy")).names == kernels.names
+    os.utime(tmp_path / "a copy/cpu.so")
+    with pytest.raises(ValueError, match="has changed since"):
+        Kernels(tmp_path / "a copy")
     damaged = shutil.copytree(kernels.folder, tmp_path / "damaged")
     (damaged / "cpu.so").write_bytes(b"")
     for folder in damaged, tmp_path, tmp_path / "absent":

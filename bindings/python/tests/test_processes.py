@@ -16,6 +16,7 @@ def run(*command: object, **variables: str) -> tuple[int, str]:
     ended = subprocess.run(
         list(map(str, command)), env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
+    print(ended.stdout)
     return ended.returncode, ended.stdout
 
 
@@ -28,31 +29,30 @@ def torchrun(scenario: str, kernels: Kernels) -> tuple[int, str]:
 @pytest.mark.gpu
 def test_two_processes(kernels: Kernels) -> None:
     status, output = torchrun("ordinary_use", kernels)
-    assert status == 0 and output.count("all is right") == 2, output
+    assert status == 0 and output.count("all is right") == 2
 
 
 @pytest.mark.gpu
 def test_a_failure_fails_the_next_synchronise(kernels: Kernels) -> None:
     status, output = torchrun("a_late_rank", kernels)
-    assert status != 0 and "rank 1 did not reach" in output and "the result is [" not in output, output
+    assert status != 0 and "rank 1 did not reach" in output and "the result is [" not in output
 
 
 @pytest.mark.gpu
 def test_a_program_that_crashes_does_not_wait_for_its_peers(kernels: Kernels) -> None:
     status, output = torchrun("a_crash", kernels)
-    assert status != 0 and "KeyError" in output, output
+    assert status != 0 and "KeyError" in output
 
 
 def test_the_command_is_installed() -> None:
     command = Path(sysconfig.get_path("scripts")) / "symfuse"
     assert run(command, "--version") == (0, f"symfuse {symfuse.__version__}\n")
-    status, output = run(command, *"bench all-reduce --backend cpu --ranks 2 -b 8 -e 8".split())
-    assert status == 0, output
+    assert run(command, *"bench all-reduce --backend cpu --ranks 2 -b 8 -e 8".split())[0] == 0
 
 
 def test_nothing_of_pytorch_is_linked() -> None:
     status, libraries = run("ldd", symfuse._native.__file__, LD_PRELOAD="")
-    assert status == 0 and not any(name in libraries for name in ("torch", "c10", "python", "cuda", "nccl")), libraries
+    assert status == 0 and not any(name in libraries for name in ("torch", "c10", "python", "cuda", "nccl"))
 
 
 def test_an_old_nccl_is_answered_with_what_to_install(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -146,7 +146,8 @@ impl Launches<'_> {
     ) -> Result<()> {
         let ((staging, copier), mut used) = (self.stager()?, 0);
         let places = sides.map(|side| {
-            let place = if side.is_staged { staging.slots::<1>()[0].at(used) } else { side.place };
+            // Peers can name an empty side too.
+            let place = if side.is_staged || side.bytes() == 0 { staging.slots::<1>()[0].at(used) } else { side.place };
             used += if side.is_staged { side.bytes().next_multiple_of(ALIGNMENT) } else { 0 };
             place.ending_after(side.bytes())
         });

@@ -5,6 +5,7 @@ mod packed;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::SystemTime;
 use std::{fs, io, slice};
 
 use libloading::Library;
@@ -22,6 +23,7 @@ use crate::{Error, Result, require};
 pub struct KernelLibrary {
     ptx: Ptx,
     checksum: u32,
+    modified: SystemTime,
     kernels: Vec<NamedKernel>,
 }
 
@@ -67,7 +69,8 @@ impl KernelLibrary {
     ///
     /// # Errors
     ///
-    /// If it holds no such library, or one that was built with another version of symfuse.
+    /// If it holds no such library, one that was built with another version of symfuse, or one that has been
+    /// replaced since it was loaded.
     ///
     /// # Safety
     ///
@@ -82,7 +85,14 @@ impl KernelLibrary {
             ))
         };
         let (path, mut opened) = (folder.canonicalize().map_err(|cause| unusable(&cause))?, lock(&OPENED));
+        let modified =
+            path.join(CPU_LIBRARY).metadata().and_then(|it| it.modified()).map_err(|cause| unusable(&cause))?;
         if let Some(library) = opened.get(&path) {
+            require!(
+                library.modified == modified,
+                "{} has changed since this process loaded it; put the new kernels in another folder",
+                folder.display()
+            );
             return Ok(library);
         }
         // SAFETY: the same contract. The fingerprint's function never changes, and vouches for the other's type.
@@ -104,7 +114,7 @@ impl KernelLibrary {
             Vec::from_iter(exports.iter().map(|export| NamedKernel::new(export())))
         };
         let (ptx, checksum) = read_ptx(&path).map_err(|cause| unusable(&cause))?;
-        Ok(opened.entry(path).or_insert(Box::leak(Box::new(Self { ptx, checksum, kernels }))))
+        Ok(opened.entry(path).or_insert(Box::leak(Box::new(Self { ptx, checksum, modified, kernels }))))
     }
 
     /// Its code for GPUs.
