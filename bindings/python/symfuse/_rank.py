@@ -46,7 +46,8 @@ class Rank:
     def abandon(self) -> None:
         """Closes without waiting for the peers."""
         self.native.abort()
-        with suppress(_native.Error):
+        # The rank's own error, or PyTorch's if that has ended the CUDA context.
+        with suppress(RuntimeError):
             self.close()
 
 

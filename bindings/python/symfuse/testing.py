@@ -28,6 +28,8 @@ class _WaitingBeforeCopies(TorchFunctionMode):
     _COPIES = frozenset(
         {"as_tensor", "copy_", "cpu", "cuda", "item", "tensor", "to", "tolist"}
         | {"__bool__", "__float__", "__format__", "__index__", "__int__", "__repr__"}
+        # An index may be a list, which is copied.
+        | {"__getitem__", "__setitem__"}
     )
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:

@@ -36,6 +36,7 @@ def test_two_processes(kernels: Kernels) -> None:
 def test_a_failure_fails_the_next_synchronise(kernels: Kernels) -> None:
     status, output = torchrun("a_late_rank", kernels)
     assert status != 0 and "rank 1 did not reach" in output and "the result is [" not in output
+    assert "_close_all" not in output
 
 
 @pytest.mark.gpu
