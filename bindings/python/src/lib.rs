@@ -7,6 +7,7 @@ mod collectives;
 mod error;
 mod kernel;
 mod library;
+mod lock;
 mod norm;
 mod pool;
 mod rank;

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use symfuse_host::SymBuffer;
 
 use crate::error::Error;
-use crate::state::lock;
+use crate::lock::lock;
 use crate::windows::Window;
 
 struct Heap {

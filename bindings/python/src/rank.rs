@@ -10,9 +10,10 @@ use crate::collectives::Request;
 use crate::error::detached;
 use crate::kernel::{Arguments, Kernel, LoadOptions, Shape};
 use crate::library::Library;
+use crate::lock::lock;
 use crate::norm::{Norm, Spans};
 use crate::spans::Span;
-use crate::state::{State, lock};
+use crate::state::State;
 use crate::windows::Window;
 
 /// Its state is `None` once it is closed. A call that another thread is in keeps that until it returns.

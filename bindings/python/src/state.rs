@@ -1,6 +1,6 @@
 //! What an open rank owns.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use symfuse_collectives::{CollectiveOptions, Collectives};
 use symfuse_host::{Backend, Communicator, Result, Stream, World, require};
@@ -36,8 +36,4 @@ impl State {
         // SAFETY: the same contract.
         (!self.is_simulated()).then(|| unsafe { Stream::from_raw(handle as _) })
     }
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

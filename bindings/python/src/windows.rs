@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use pyo3::prelude::*;
 use symfuse_host::{Communicator, Result, SymBuffer};
 
-use crate::state::lock;
+use crate::lock::lock;
 
 type Shared = Arc<SymBuffer<u8>>;
 
