@@ -135,6 +135,8 @@ def test_ctrl_c_ends_a_simulation() -> None:
             comm.all_reduce(torch.ones(4))
         has_ended.set()
 
+    # A shell starts its background jobs with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         symfuse.simulate(2, call)
     assert has_ended.is_set()

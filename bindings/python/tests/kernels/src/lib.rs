@@ -1,6 +1,7 @@
 //! A user's crate, which the Python tests build and load.
 
 #![no_std]
+#![allow(clippy::too_many_arguments, reason = "one kernel has a parameter of each kind")]
 
 use symfuse_kernels::*;
 
