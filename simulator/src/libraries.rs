@@ -1,6 +1,5 @@
 //! The [guests](crate::guest) that the process has loaded, and their panics.
 
-use core::cell::Cell;
 use core::ffi::{c_int, c_void};
 use core::ops::Range;
 use core::{iter, slice, str};
@@ -29,41 +28,45 @@ impl Text {
     }
 }
 
-/// Reads the `Location` at an address of the library's, which only the compiler that made it can.
-pub type Locate = unsafe extern "C" fn(location: usize, line: &mut u32) -> Text;
+/// What only a guest's own copy of `std` can tell.
+#[repr(C)]
+pub struct Guest {
+    /// Reads the `Location` at an address of the guest's.
+    pub(crate) locate: unsafe extern "C" fn(location: usize, line: &mut u32) -> Text,
+    pub(crate) is_panicking: extern "C" fn() -> bool,
+}
 
 pub struct Library {
     addresses: Range<usize>,
-    locate: Locate,
+    guest: Guest,
     next: OnceLock<&'static Library>,
 }
 
 /// A list that only grows, so that a signal handler can read it.
 static FIRST: OnceLock<&'static Library> = OnceLock::new();
 
-thread_local! {
-    /// The message of a guest that is unwinding. Its copy of `std` counts its panics apart from ours.
-    pub static PANIC: Cell<Option<&'static str>> = const { Cell::new(None) };
-}
-
+/// From a panic's start, before its hook runs, until it is caught. Simulated threads share one real one, on which a
+/// second panic in that time would abort the process.
 pub fn is_unwinding() -> bool {
-    std::thread::panicking() || PANIC.get().is_some()
+    std::thread::panicking() || Library::all().any(|library| (library.guest.is_panicking)())
 }
 
 impl Library {
-    /// Adds the one that has `locate`.
-    pub fn add(locate: Locate) {
-        let library =
-            Box::leak(Box::new(Self { addresses: object_at(locate as usize), locate, next: OnceLock::new() }));
+    pub fn add(guest: Guest) {
+        let addresses = object_at(guest.locate as usize);
+        let library = Box::leak(Box::new(Self { addresses, guest, next: OnceLock::new() }));
         let mut place = &FIRST;
         while place.set(library).is_err() {
             place = &place.wait().next;
         }
     }
 
+    fn all() -> impl Iterator<Item = &'static Self> {
+        iter::successors(FIRST.get(), |library| library.next.get()).copied()
+    }
+
     pub fn at(address: usize) -> Option<&'static Self> {
-        let mut all = iter::successors(FIRST.get(), |library| library.next.get());
-        all.find(|library| library.addresses.contains(&address)).copied()
+        Self::all().find(|library| library.addresses.contains(&address))
     }
 
     /// # Safety
@@ -72,7 +75,7 @@ impl Library {
     pub unsafe fn source(&self, location: usize) -> (String, u32) {
         let mut line = 0;
         // SAFETY: the same contract, and a file's name is static.
-        (unsafe { (self.locate)(location, &mut line).get() }.to_owned(), line)
+        (unsafe { (self.guest.locate)(location, &mut line).get() }.to_owned(), line)
     }
 }
 

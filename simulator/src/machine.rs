@@ -98,9 +98,16 @@ pub enum Failure {
 
 impl Failure {
     pub(crate) fn of_panic(panic: &(dyn Any + Send)) -> Self {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Self::Other(format!("the kernel panicked: {}", text.unwrap_or("no message")))
+        Self::panicked(message_of(panic))
     }
+
+    pub(crate) fn panicked(message: Option<&str>) -> Self {
+        Self::Other(format!("the kernel panicked: {}", message.unwrap_or("no message")))
+    }
+}
+
+pub(crate) fn message_of(panic: &(dyn Any + Send)) -> Option<&str> {
+    panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied())
 }
 
 /// What a rank's host is doing, which tells whether it could still launch a kernel.

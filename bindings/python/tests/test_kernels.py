@@ -144,6 +144,18 @@ def test_a_kernel_that_panics_fails_its_rank(
         ranks.run(call)
 
 
+def test_a_panic_prints_its_backtrace_before_another_thread_runs(
+    kernels: Kernels, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capfd: pytest.CaptureFixture[str]
+) -> None:
+    """That outlasts a simulated thread's turn, and a second panic meanwhile would abort the process."""
+    # A library reads the variable once, so this takes a new one.
+    monkeypatch.setenv("RUST_BACKTRACE", "full")
+    fresh = Kernels(shutil.copytree(kernels.folder, tmp_path / "fresh"))
+    with pytest.raises(symfuse.Error, match="the kernel panicked: an unlucky amount"):
+        symfuse.simulate(1, lambda comm: comm.load(fresh, "add")[1, 4](torch.zeros(4, dtype=torch.int32), 13))
+    assert capfd.readouterr().err.count("stack backtrace:") == 1
+
+
 def test_a_copy_of_the_folder_opens_and_a_damaged_one_is_refused(kernels: Kernels, tmp_path: Path) -> None:
     assert Kernels(shutil.copytree(kernels.folder, tmp_path / "a copy")).names == kernels.names
     os.utime(tmp_path / "a copy/cpu.so")

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 pub use symfuse_simulator::guest::Text;
-use symfuse_simulator::guest::{Host, INTERFACE, Locate};
+use symfuse_simulator::guest::{Guest, Host, INTERFACE};
 
 use super::Kernel;
 use crate::memory::comm::DevComm;
@@ -139,12 +139,12 @@ pub unsafe fn next_argument<T: Pod>(arguments: &mut *const u8) -> T {
     unsafe { argument.cast::<T>().read_unaligned() }
 }
 
-/// What the library's `symfuse_guest_connect` answers: the linker's list of its kernels, and its way to read lines.
+/// What the library's `symfuse_guest_connect` answers: the linker's list of its kernels, and what the simulator may ask it.
 #[repr(C)]
 pub struct Connected {
     pub first: *const extern "C" fn() -> Export,
     pub end: *const extern "C" fn() -> Export,
-    pub locate: Locate,
+    pub guest: Guest,
 }
 
 pub type Connect = extern "C" fn(&'static Host) -> Connected;
@@ -168,8 +168,8 @@ const _: Connect = {
 
     #[unsafe(no_mangle)]
     extern "C" fn symfuse_guest_connect(host: &'static Host) -> Connected {
-        let locate = symfuse_simulator::guest::thread::connect(host);
-        Connected { first: &raw const __start_symfuse_kernels, end: &raw const __stop_symfuse_kernels, locate }
+        let guest = symfuse_simulator::guest::thread::connect(host);
+        Connected { first: &raw const __start_symfuse_kernels, end: &raw const __stop_symfuse_kernels, guest }
     }
 
     symfuse_guest_connect

@@ -5,7 +5,7 @@ use core::num::NonZero;
 use std::panic::{self, AssertUnwindSafe};
 
 use crate::check::{ByAddress, Order, Scope, Site};
-use crate::libraries::{Library, Locate, PANIC, Text};
+use crate::libraries::{Guest, Library, Text};
 use crate::links::Access;
 use crate::machine::Failure;
 use crate::run::current::{is_in_kernel, with};
@@ -97,35 +97,31 @@ host! {
         _ => 0,
     };
     leave_line(outer: usize) -> () = _ = is_in_kernel().then(|| thread::enter_site(site_at(outer), false));
-    begin_unwinding(message: Text) -> () = PANIC.set(Some(message.get()));
+    report_panic(message: Maybe<Text>) -> () = abandon(Failure::panicked(message.get().map(|text| text.get())));
 }
 
 fn site_at(location: usize) -> Site {
     NonZero::new(location).map_or(Site::Unknown, |address| Site::Call(ByAddress(address)))
 }
 
+fn abandon(failure: Failure) {
+    with(|state| state.abandon(state.actor(), failure));
+}
+
 /// A panic of ours cannot unwind through the guest, so it ends the launch from here.
 fn contained<R>(call: impl FnOnce() -> R) -> R {
     panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
-        with(|state| state.abandon(state.actor(), Failure::of_panic(&*panic)));
+        abandon(Failure::of_panic(&*panic));
         drop(panic);
         thread::stop()
     })
 }
 
-/// Lets the simulator take the turn from the guest that has `locate`, and name its lines.
+/// Lets the simulator take the turn from `guest`, and name its lines.
 ///
 /// # Safety
 ///
-/// The guest stays loaded.
-pub unsafe fn admit(locate: Locate) {
-    Library::add(locate);
-}
-
-/// Has the running thread call a guest's kernel, and goes on with the panic that has ended that, if any.
-pub fn run(kernel: impl FnOnce()) {
-    kernel();
-    if let Some(message) = PANIC.take() {
-        panic::resume_unwind(Box::new(message));
-    }
+/// It stays loaded.
+pub unsafe fn admit(guest: Guest) {
+    Library::add(guest);
 }

@@ -6,9 +6,9 @@
 mod host;
 pub mod thread;
 
-pub use host::{HOST, Host, admit, run};
+pub use host::{HOST, Host, admit};
 
-pub use crate::libraries::{Locate, Text};
+pub use crate::libraries::{Guest, Text};
 
-/// The source of the [`Host`], on which both sides must agree.
-pub const INTERFACE: &str = include_str!("host.rs");
+/// The source of the [`Host`] and the [`Guest`], on which both sides must agree.
+pub const INTERFACE: &str = concat!(include_str!("host.rs"), include_str!("../libraries.rs"));

@@ -12,36 +12,26 @@ use std::sync::OnceLock;
 
 use super::host::{Host, Maybe};
 use crate::check::{Order, Scope};
-use crate::libraries::{Locate, Text};
+use crate::libraries::{Guest, Text};
 use crate::links::Access;
+use crate::machine::message_of;
 pub use crate::thread::Violation;
 
 static HOST: OnceLock<&'static Host> = OnceLock::new();
 
 /// Connects this library to the simulator that has loaded it, which [admits](super::admit) the result.
-pub fn connect(host: &'static Host) -> Locate {
+pub fn connect(host: &'static Host) -> Guest {
     unsafe extern "C" fn locate(location: usize, line: &mut u32) -> Text {
         // SAFETY: the host has the address from `Line::enter`.
         let location = unsafe { &*ptr::with_exposed_provenance::<Location<'static>>(location) };
         *line = location.line();
         Text::of(location.file())
     }
-    HOST.get_or_init(|| {
-        let print = panic::take_hook();
-        panic::set_hook(Box::new(move |panic| {
-            print(panic);
-            let message = panic.payload_as_str().unwrap_or("no message").to_owned().leak();
-            // SAFETY: the text is static, and only kernels run here.
-            unsafe { (host.begin_unwinding)(Text::of(message)) };
-        }));
-        host
-    });
-    locate
-}
-
-/// Runs a kernel's body. The host has the message of its panic from the hook.
-pub fn run(body: impl FnOnce()) {
-    let _ = panic::catch_unwind(AssertUnwindSafe(body));
+    extern "C" fn is_panicking() -> bool {
+        std::thread::panicking()
+    }
+    HOST.get_or_init(|| host);
+    Guest { locate, is_panicking }
 }
 
 macro_rules! call {
@@ -82,6 +72,15 @@ forward! {
     [] fence(order: Order, scope: Scope, is_sequential: bool);
     [] join_call(call: u32);
     [] confine(base: u64, address: u64) -> u64;
+}
+
+/// Runs a kernel's body. Its panic cannot unwind through the host, so it ends the launch from here.
+pub fn run(body: impl FnOnce()) {
+    if let Err(panic) = panic::catch_unwind(AssertUnwindSafe(body)) {
+        call!(report_panic(Maybe::of(message_of(&*panic).map(Text::of))));
+        drop(panic);
+        stop();
+    }
 }
 
 pub fn now() -> Duration {

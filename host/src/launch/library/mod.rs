@@ -108,8 +108,8 @@ impl KernelLibrary {
             );
             let connect = *library.get::<Connect>("symfuse_guest_connect").map_err(|cause| unusable(&cause))?;
             std::mem::forget(library);
-            let Connected { first, end, locate } = connect(&guest::HOST);
-            guest::admit(locate);
+            let Connected { first, end, guest } = connect(&guest::HOST);
+            guest::admit(guest);
             let exports = slice::from_raw_parts(first, end.offset_from_unsigned(first));
             Vec::from_iter(exports.iter().map(|export| NamedKernel::new(export())))
         };

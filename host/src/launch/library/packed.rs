@@ -4,7 +4,6 @@ use std::ffi::c_void;
 use std::{fmt, iter, ptr};
 
 use symfuse_kernels::DevComm;
-use symfuse_simulator::guest;
 
 use super::{NamedKernel, Parameter};
 use crate::launch::function::Parameters;
@@ -46,7 +45,7 @@ impl PackedArgs {
     /// The kernel's contract holds.
     pub(super) unsafe fn run(comm: DevComm, arguments: Self) {
         // SAFETY: the same contract, and `pack` has checked the size.
-        guest::run(|| unsafe { (arguments.kernel.run)(&comm, arguments.bytes.as_ptr()) });
+        unsafe { (arguments.kernel.run)(&comm, arguments.bytes.as_ptr()) };
     }
 }
 
