@@ -56,6 +56,15 @@ def test_nothing_of_pytorch_is_linked() -> None:
     assert status == 0 and not any(name in libraries for name in ("torch", "c10", "python", "cuda", "nccl"))
 
 
+def test_the_simulators_signal_may_find_a_thread_inside_malloc(tmp_path: Path) -> None:
+    library = tmp_path / "signalled_malloc.so"
+    assert run("cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("signalled_malloc.c"))[0] == 0
+    program = (
+        "import ctypes, sys, symfuse; symfuse.simulate(1, lambda comm: None); ctypes.CDLL(sys.argv[1]).signal_threads()"
+    )
+    assert run("timeout", 60, sys.executable, "-c", program, library)[0] == 0
+
+
 def test_an_old_nccl_is_answered_with_what_to_install(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     source, library = tmp_path / "nccl.c", tmp_path / "libnccl.so.2"
     source.write_text("int ncclGetVersion(int *version) { *version = 22705; return 0; }")

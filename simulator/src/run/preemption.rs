@@ -74,7 +74,10 @@ impl Timer {
     pub fn set_running(&self, is_running: bool) {
         match TIMER.get() {
             None if is_running => arm(self.0, INTERVAL.end),
-            Some(_) if !is_running => TIMER.set(None),
+            Some(_) if !is_running => {
+                TIMER.set(None);
+                set_timer(self.0, 0);
+            }
             _ => {}
         }
     }
@@ -90,20 +93,28 @@ impl Drop for Timer {
 
 fn arm(timer: libc::timer_t, nanoseconds: i64) {
     TIMER.set(Some((timer, nanoseconds)));
-    let [it_interval, it_value] = [0, nanoseconds].map(|tv_nsec| libc::timespec { tv_sec: 0, tv_nsec });
+    set_timer(timer, nanoseconds);
+}
+
+/// Zero stops it. It repeats, since the handler cannot always set it again.
+fn set_timer(timer: libc::timer_t, nanoseconds: i64) {
+    let [it_interval, it_value] = [INTERVAL.end, nanoseconds].map(|tv_nsec| libc::timespec { tv_sec: 0, tv_nsec });
     // SAFETY: the timer is live.
     unsafe { libc::timer_settime(timer, 0, &libc::itimerspec { it_interval, it_value }, ptr::null_mut()) };
 }
 
 extern "C" fn handle(_: c_int, _: *mut libc::siginfo_t, context: &libc::ucontext_t) {
-    let (Some((timer, interval)), Some(handler)) = (TIMER.get(), HANDLER.get()) else { return };
     #[cfg(target_arch = "x86_64")]
     let address = context.uc_mcontext.gregs[libc::REG_RIP as usize] as usize;
     #[cfg(target_arch = "aarch64")]
     let address = context.uc_mcontext.pc as usize;
+    // Elsewhere the thread may be inside `malloc`, which reading a loaded library's thread-local can call.
+    let Some(handler) = HANDLER.get().filter(|it| it.code.contains(&address) || Library::at(address).is_some()) else {
+        return;
+    };
+    let Some((timer, interval)) = TIMER.get() else { return };
     let phase = PHASE.with(|phase| phase.swap(IN_SIMULATOR, Ordering::Relaxed));
-    let is_in_kernels = handler.code.contains(&address) || Library::at(address).is_some();
-    if phase == IN_KERNEL_SINCE_SIGNAL && is_in_kernels && !is_unwinding() {
+    if phase == IN_KERNEL_SINCE_SIGNAL && !is_unwinding() {
         arm(timer, INTERVAL.start);
         return (handler.suspend)();
     }
