@@ -75,8 +75,7 @@ class Collective:
     def _needs(self, rank: Rank, side: Side, root: int) -> bool:
         return self.root_has != side or rank.index == root
 
-    def _check_input(self, rank: Rank, input: Tensor, op: str | None, is_chunked: bool) -> None:
-        check.readable(rank, "input", input)
+    def _check_dtype_and_chunks(self, rank: Rank, input: Tensor, op: str | None, is_chunked: bool) -> None:
         element_and_operator(input.dtype, op)
         if is_chunked and (input.dim() == 0 or input.shape[0] % rank.size != 0):
             raise ValueError(
@@ -92,7 +91,8 @@ class Collective:
 
     def _fake_return(self, input: Tensor, comm: str, *, reduction: str | None = None, root: int = 0) -> Tensor:
         rank = find(comm)
-        self._check_input(rank, input, reduction, self.input_is_chunked)
+        check.readable(rank, "input", input)
+        self._check_dtype_and_chunks(rank, input, reduction, self.input_is_chunked)
         if not self._needs(rank, "out", root):
             return input.new_empty(0)
         if self.input_is_chunked == self.out_is_chunked:
@@ -109,7 +109,8 @@ class Collective:
             return
         check.is_tensor("input", input)
         assert input is not None
-        self._check_input(rank, input, reduction, self.input_is_chunked)
+        check.readable(rank, "input", input)
+        self._check_dtype_and_chunks(rank, input, reduction, self.input_is_chunked)
         check.without_gradient("input", input)
         if self._needs(rank, "out", root):
             check.dtype_among("out", out, input.dtype)
@@ -123,7 +124,7 @@ class Collective:
     ) -> None:
         rank = find(comm)
         check.writable(rank, "input", input)
-        self._check_input(rank, input, reduction, self.input_is_chunked or self.out_is_chunked)
+        self._check_dtype_and_chunks(rank, input, reduction, self.input_is_chunked or self.out_is_chunked)
 
     def _return(self, input: Tensor, comm: str, *, reduction: str | None = None, root: int = 0) -> Tensor:
         rank = find(comm)

@@ -109,8 +109,11 @@ class Kernel:
             if parameter.kind != "Value":
                 name, is_written = parameter.name, parameter.name in self._written
                 tensor = next(others[is_written])
-                (check.writable if is_written else check.readable)(self._rank, name, tensor)
-                check.without_gradient(name, tensor)
+                if is_written:
+                    check.writable(self._rank, name, tensor)
+                else:
+                    check.readable(self._rank, name, tensor)
+                    check.without_gradient(name, tensor)
                 if parameter.item in DTYPES:
                     check.dtype_among(name, tensor, DTYPES[parameter.item])
                 elif tensor.numel() * tensor.element_size() % max(parameter.item_bytes, 1) != 0:
