@@ -11,6 +11,15 @@ import pytest
 import symfuse
 from symfuse import Kernels
 
+# `os.environ` knows nothing of what `prepare_shared_gpu` has set.
+ON_ONE_GPU = {
+    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "CUDA_MODULE_LOADING": "LAZY",
+}
+
 
 def run(*command: object, **variables: str) -> tuple[int, str]:
     ended = subprocess.run(
@@ -23,7 +32,7 @@ def run(*command: object, **variables: str) -> tuple[int, str]:
 def torchrun(scenario: str, kernels: Kernels) -> tuple[int, str]:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     program = Path(__file__).with_name("two_processes.py")
-    return run(*launcher, program, scenario, kernels.folder, CUDA_MODULE_LOADING="LAZY", GLOO_SOCKET_IFNAME="lo")
+    return run(*launcher, program, scenario, kernels.folder, **ON_ONE_GPU)
 
 
 @pytest.mark.gpu
