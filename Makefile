@@ -85,7 +85,7 @@ wheel:
 	python3 -m pip wheel --verbose --no-deps --disable-pip-version-check --wheel-dir dist .
 
 install: rust-src
-	cargo build --profile $(PROFILE) --locked $(COMMAND) -p symfuse -p symfuse-capi
+	cargo build --profile $(PROFILE) --locked $(COMMAND) -p symfuse -p symfuse-capi -p symfuse-nccl
 	scripts/install $(TARGET)/$(PROFILE:dev=debug) "$(DESTDIR)$(PREFIX)"
 
 release: rust-src

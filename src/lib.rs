@@ -22,7 +22,7 @@
 #[cfg(feature = "collectives")]
 pub use symfuse_collectives::{
     self as collectives, Algorithm, Average, BufferKind, Calls, Collective, CollectiveOptions, Collectives, Complex,
-    Group, NormElement, NormWeight, Normed, Operator, Plan, PreMulSum, RmsNorm, ScaledElement, group,
+    Group, NormElement, NormWeight, Normed, Operator, Plan, PreMulSum, RawCall, RmsNorm, ScaledElement, group,
 };
 pub use symfuse_host::*;
 pub use symfuse_kernels as kernels;

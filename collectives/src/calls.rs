@@ -42,7 +42,13 @@ impl<'a> Calls<'_, 'a> {
     /// See [`Collectives::on`].
     #[must_use]
     pub fn on(self, stream: &'a CudaStream) -> Self {
-        Self { stream: Some(Stream::Cudarc(stream)), ..self }
+        self.on_stream(Some(Stream::Cudarc(stream)))
+    }
+
+    /// See [`Collectives::on_stream`].
+    #[must_use]
+    pub fn on_stream(self, stream: Option<Stream<'a>>) -> Self {
+        Self { stream, ..self }
     }
 
     /// Takes the place of a collective that your own checks have refused, so that the peers do not
@@ -59,7 +65,7 @@ impl<'a> Calls<'_, 'a> {
     pub(crate) fn submit(&self, request: Request<'a>) -> Result<()> {
         let (schedule, call) = request.schedule(self.collectives, self.stream).map_err(|error| self.refuse(error))?;
         match self.group {
-            Some(group) => group.add(self.collectives, |batch| batch.calls.push((schedule, call))),
+            Some(group) => group.add_call(self.collectives, self.stream, schedule, call),
             None => schedule.run(self.collectives, call),
         }
     }

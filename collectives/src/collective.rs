@@ -20,8 +20,13 @@ impl Collective {
     pub(crate) const NAMES: [&str; 8] =
         ["all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"];
 
+    /// Whether it has an operator.
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+    }
+
     /// How many chunks its `send` and its `recv` have.
-    pub(crate) fn chunks(self, ranks: u32) -> [u32; 2] {
+    pub fn chunks(self, ranks: u32) -> [u32; 2] {
         match self {
             Self::AllReduce | Self::Broadcast | Self::Reduce => [1, 1],
             Self::AllGather | Self::Gather => [1, ranks],

@@ -7,7 +7,7 @@ use symfuse_host::{Executor, Properties};
 use symfuse_kernels::{ElementType, ReduceOp};
 
 use crate::lsa::Lsa;
-use crate::{Algorithm, BufferKind, Collective, Plan};
+use crate::{Algorithm, BufferKind, Collective, Plan, tuning};
 
 /// The collectives of one rank.
 ///
@@ -80,6 +80,16 @@ impl Collectives {
         element: ElementType,
     ) -> Option<Plan> {
         self.lsa_for(collective).map(|lsa| lsa.plan(collective, kind, bytes as u64, dense(op, element).is_some()))
+    }
+
+    /// Whether a call with chunks of `bytes` is expected to be quicker than NCCL's own on the same buffers: by the times in
+    /// the [tuning file](crate::CollectiveOptions::tuning_file), or else by the built-in table. All ranks get the same answer.
+    pub fn beats_nccl(&self, collective: Collective, kind: BufferKind, bytes: usize) -> bool {
+        self.lsa_for(collective).filter(|lsa| lsa.nodes == 1).is_some_and(|lsa| {
+            let measured =
+                lsa.measured.as_ref().and_then(|measured| measured.beats_nccl(collective, kind, bytes as u64));
+            measured.unwrap_or_else(|| tuning::beats_nccl(lsa.limits, collective, kind, bytes as u64))
+        })
     }
 
     /// `None` if NCCL does all of it.

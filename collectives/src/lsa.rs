@@ -65,7 +65,7 @@ impl Lsa {
         let useful = if on_one_gpu { BLOCKS_FOR_ONE_GPU / ranks } else { BLOCKS_FOR_LINKS };
         // Every kernel has room for one block on each multiprocessor.
         let (multiprocessors, push_blocks) = (properties.multiprocessors, properties.small_grid);
-        let blocks = options.blocks.unwrap_or(useful.min(multiprocessors));
+        let blocks = options.blocks.unwrap_or(useful.min(multiprocessors).min(options.max_blocks.unwrap_or(u32::MAX)));
         let (ranks_in_node, can_be_dense) = (properties.lsa_size, false);
         let has_rings = nodes == 1 && algorithm != Algorithm::Multimem;
         let own =
@@ -110,6 +110,18 @@ impl Lsa {
     /// The plan if it had to be by `algorithm`. That of a pull suits a copy of the same shape too.
     pub fn plan_by(&self, algorithm: Algorithm, collective: Collective, bytes: u64) -> Plan {
         tuning::plan(&self.options.algorithm(algorithm), self.limits, collective, BufferKind::Symmetric, bytes)
+    }
+
+    /// One with the kernels of a call for which `algorithm` is chosen.
+    pub fn plan_like(
+        &self,
+        algorithm: Algorithm,
+        collective: Collective,
+        kind: BufferKind,
+        has_dense_kernel: bool,
+    ) -> Plan {
+        let limits = Limits { can_be_dense: self.limits.can_be_dense && has_dense_kernel, ..self.limits };
+        tuning::plan(&self.options.algorithm(algorithm), limits, collective, kind, 0)
     }
 
     /// What copies a call's pieces, on the grid of its `plan`.

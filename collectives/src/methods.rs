@@ -24,7 +24,15 @@ fn request<T: Plain>(
     reduction: Option<Reduction>,
     root: u32,
 ) -> Request<'_> {
-    Request { collective, buffers, element: element_type::<T>(), item_bytes: size_of::<T>(), reduction, root }
+    Request {
+        collective,
+        buffers,
+        element: element_type::<T>(),
+        item_bytes: size_of::<T>(),
+        reduction,
+        root,
+        is_staged: false,
+    }
 }
 
 fn apart<'a, T: Plain>(send: Option<Input<'a, T>>, recv: Option<Output<'a, T>>) -> Buffers<'a> {

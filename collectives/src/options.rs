@@ -14,6 +14,7 @@ pub struct CollectiveOptions {
     pub(crate) or_nccl: bool,
     pub(crate) unchecked_nccl: bool,
     pub(crate) blocks: Option<u32>,
+    pub(crate) max_blocks: Option<u32>,
     pub(crate) threads: Option<u32>,
     pub(crate) staging_bytes: usize,
     pub(crate) tuning_file: Option<&'static Path>,
@@ -27,6 +28,7 @@ impl CollectiveOptions {
             or_nccl: false,
             unchecked_nccl: false,
             blocks: None,
+            max_blocks: None,
             threads: None,
             staging_bytes: 32 << 20,
             tuning_file: None,
@@ -54,6 +56,12 @@ impl CollectiveOptions {
     /// Launches this many blocks on each rank, whatever the size.
     pub fn blocks(self, blocks: u32) -> Self {
         Self { blocks: Some(blocks), ..self }
+    }
+
+    /// The most blocks that a call may take on each rank, which leaves the other multiprocessors to your kernels. The
+    /// least of the ranks' counts, and [`blocks`](Self::blocks) wins over it.
+    pub fn max_blocks(self, max_blocks: u32) -> Self {
+        Self { max_blocks: Some(max_blocks), ..self }
     }
 
     /// The threads per block, from 1 to 1024, whatever the size. Above 512 there are too few registers for full speed.

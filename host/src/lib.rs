@@ -43,7 +43,7 @@ pub use comm::world::World;
 pub use common::error::{Error, Result};
 pub use common::grid::Grid;
 pub use common::options::Options;
-pub use common::properties::{Backend, Properties, Requirements, Traffic};
+pub use common::properties::{Backend, Probe, Properties, Requirements, Traffic};
 pub use common::signature::Signature;
 pub use common::threads::on_threads;
 pub use common::version::Version;

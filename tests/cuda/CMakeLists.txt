@@ -32,7 +32,10 @@ endfunction()
 
 add_cases(failures alarm deadline abort nodes_alarm nodes_deadline nodes_abort nodes_exit teardown launcher refusal busy)
 add_cases(streams fork overlap graph_memory green current_green)
+add_cases(groups unwaited long inside_nccls)
 add_cases(windows offsets orders reuse capture)
+
+add_subdirectory(../nccl nccl)
 
 list(GET CMAKE_CUDA_ARCHITECTURES 0 architecture)
 symfuse_ptx_file(kernels_ptx symfuse ${architecture})

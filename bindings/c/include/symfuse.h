@@ -6,8 +6,8 @@
  *   disagree fail.
  * - Calls enqueue, and leave the current context as it is. They can be captured in a graph. A stream is of the
  *   GPU's primary context, or of a green one.
- * - Give each rank a thread. A call may wait for its peers' calls if it is the first of its kind and type, is
- *   staged in hundreds of pieces, or crosses nodes.
+ * - Give each rank a thread, or put one thread's calls for all its ranks in a group. Outside a group, a call may wait for
+ *   its peers' calls if it loads a kernel, is staged in hundreds of pieces, or crosses nodes.
  * - One rank's calls run in the order in which they are made or replayed, whatever their streams and graphs.
  * - A refused call writes nothing. If all ranks' calls are refused they can go on. Otherwise the others fail.
  * - A call that fails on the GPU sets every bit of its output, which is a NaN. Then it writes the cause to stderr
@@ -15,7 +15,7 @@
  * - Buffers are memory of the rank's GPU, aligned for their type. With a count of 0 they may be null.
  * - In-place layouts are NCCL's; any other overlap is refused, and so is any in an all-to-all.
  * - A buffer that only the root uses is ignored on the other ranks.
- * - No call may be made between ncclGroupStart and ncclGroupEnd.
+ * - A call between ncclGroupStart and ncclGroupEnd is refused, unless a group of ours holds it back until after that.
  */
 
 #ifndef SYMFUSE_H
@@ -243,12 +243,19 @@ symfuseResult_t symfuseCommCreate(symfuseComm_t *comm, ncclComm_t nccl, const sy
 
 /**
  * The same from one thread, for all `ranks` ranks of a communicator in order, as ncclCommInitAll gives them.
- * Only these may share a GPU.
+ * Only these may share a GPU. It loads the kernels that copy, and those that sum or average float32, float16 and
+ * bfloat16, which takes some seconds unless the driver has them in its cache.
  */
 symfuseResult_t symfuseCommCreateAll(symfuseComm_t *comms,
                                      const ncclComm_t *nccl,
                                      int ranks,
                                      const symfuseConfig_t *config);
+
+/**
+ * Loads the kernels of the collectives that copy, and of those that reduce `dataType` by `op`. Otherwise the first call
+ * that needs a kernel loads it, which waits for the work on the rank's GPU.
+ */
+symfuseResult_t symfuseCommLoad(symfuseComm_t comm, symfuseDataType_t dataType, symfuseRedOp_t op);
 
 /**
  * Waits for the GPU and ends the rank, whatever it returns. Null does nothing. Destroy your graphs first, and all
@@ -283,6 +290,17 @@ symfuseResult_t symfuseCommAddWindow(symfuseComm_t comm, void *memory, size_t by
  * Forgets a window. Until then, a buffer in one that has been deregistered or freed is refused.
  */
 symfuseResult_t symfuseCommRemoveWindow(symfuseComm_t comm, ncclWindow_t window);
+
+/**
+ * Holds this thread's collectives back until the matching symfuseGroupEnd. Groups may nest.
+ */
+symfuseResult_t symfuseGroupStart(void);
+
+/**
+ * The outermost one enqueues the calls, for any number of ranks and communicators. Those of one rank or stream keep
+ * their order. If any is refused, all are. It comes after the ncclGroupEnd of any group of NCCL's that it overlaps.
+ */
+symfuseResult_t symfuseGroupEnd(void);
 
 /**
  * Reduces all ranks' `send` into every rank's `recv`.

@@ -1,5 +1,6 @@
 # symfuse::symfuse                        libsymfuse.so and the headers
 # symfuse::headers                        the headers alone
+# symfuse::nccl                           libsymfuse_nccl.so, whose file a program preloads
 # symfuse_link_device(TARGET)             links the functions of symfuse_device.cuh into a target's kernels
 # symfuse_ptx_file(VARIABLE NAME GPU)     the PTX called NAME that an architecture such as 89 runs
 
@@ -14,6 +15,8 @@ add_library(symfuse::symfuse SHARED IMPORTED)
 set_target_properties(symfuse::symfuse PROPERTIES
   IMPORTED_LOCATION "${_symfuse_prefix}/lib/libsymfuse.so.0" IMPORTED_SONAME libsymfuse.so.0)
 target_link_libraries(symfuse::symfuse INTERFACE symfuse::headers)
+add_library(symfuse::nccl MODULE IMPORTED)
+set_target_properties(symfuse::nccl PROPERTIES IMPORTED_LOCATION "${_symfuse_prefix}/lib/libsymfuse_nccl.so")
 unset(_symfuse_prefix)
 
 function(symfuse_ptx_file variable name architecture)

@@ -3,10 +3,21 @@ use std::ffi::{c_int, c_void};
 use symfuse_collectives::Collective;
 use symfuse_host::cudarc::driver::sys::CUstream;
 
-use crate::arguments::Call;
 use crate::codes::{DataType, RedOp};
 use crate::comm::Comm;
-use crate::status::Status;
+use crate::group;
+use crate::status::{Status, report};
+use crate::submission::{Call, Submission};
+
+impl Call {
+    /// The contract is the header's, for the function `name`.
+    unsafe fn run(self, name: &str, collective: Collective, comm: Comm, stream: CUstream) -> Status {
+        // SAFETY: the same contract.
+        report(name, || unsafe {
+            group::submit(Submission::new(self, collective, comm, stream).inspect_err(group::spoil)?)
+        })
+    }
+}
 
 /// Reduces all ranks' `send` into every rank's `recv`.
 #[unsafe(no_mangle)]

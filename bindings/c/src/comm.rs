@@ -4,8 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::slice;
 
 use symfuse_collectives::{CollectiveOptions, Collectives};
-use symfuse_host::{Communicator, Result, World, require};
+use symfuse_host::{Communicator, Reduction, Result, World, require};
 
+use crate::codes::{DataType, RedOp, element, operator};
 use crate::config::Config;
 use crate::status::{Status, check_pointer, report};
 
@@ -47,6 +48,8 @@ unsafe fn create(comms: *mut Comm, nccl: &[NcclComm], are_all: bool, config: *co
             &[only] if !are_all => vec![Communicator::wrap_and(only, &options, set_up)?],
             all => World::wrap_and(all, &options, set_up)?,
         };
+        // This waits for no peer, so it is outside the deadline. If it fails, so does the first call that needs the kernel.
+        ranks.iter().filter(|_| are_all).for_each(|rank| _ = rank.collectives.load_usual());
         for (index, rank) in ranks.into_iter().enumerate() {
             comms.add(index).write(Box::into_raw(Box::new(rank)));
         }
@@ -69,7 +72,8 @@ pub unsafe extern "C" fn symfuseCommCreate(comm: *mut Comm, nccl: NcclComm, conf
 }
 
 /// The same from one thread, for all `ranks` ranks of a communicator in order, as ncclCommInitAll gives them.
-/// Only these may share a GPU.
+/// Only these may share a GPU. It loads the kernels that copy, and those that sum or average float32, float16 and
+/// bfloat16, which takes some seconds unless the driver has them in its cache.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symfuseCommCreateAll(
     comms: *mut Comm,
@@ -82,6 +86,18 @@ pub unsafe extern "C" fn symfuseCommCreateAll(
         require!(ranks > 0, "`ranks` is {ranks}; pass the communicator's size");
         // SAFETY: the header's contract.
         unsafe { create(comms, slice::from_raw_parts(nccl, ranks as usize), true, config) }
+    })
+}
+
+/// Loads the kernels of the collectives that copy, and of those that reduce `dataType` by `op`. Otherwise the first call
+/// that needs a kernel loads it, which waits for the work on the rank's GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn symfuseCommLoad(comm: Comm, data_type: DataType, op: RedOp) -> Status {
+    report("symfuseCommLoad", || {
+        // SAFETY: the header's contract.
+        let (collectives, by) =
+            (&unsafe { rank(comm) }?.collectives, Reduction::new(operator(op)?, element(data_type)?));
+        collectives.load(Some(by)).and_then(|()| collectives.load(None))
     })
 }
 

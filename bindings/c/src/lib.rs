@@ -7,10 +7,12 @@
 // Blank lines keep the order, which is that of the header's functions.
 mod status;
 
-mod arguments;
 mod codes;
 mod comm;
 mod config;
+mod submission;
+
+mod group;
 
 mod collectives;
 

@@ -4,14 +4,14 @@ use std::ffi::c_void;
 
 use symfuse_collectives::{Calls, NormElement, NormWeight, Normed, RmsNorm};
 use symfuse_host::cudarc::driver::sys::CUstream;
-use symfuse_host::{Error, Input, Output, Result};
+use symfuse_host::{Error, Input, Output, Result, Stream};
 use symfuse_kernels::{bf16, f16};
 
-use crate::arguments::on;
 use crate::codes::{DataType, DataTypeCode};
-use crate::comm::Comm;
+use crate::comm::{Comm, rank};
+use crate::group;
 use crate::norm_options::{Choices, Form, NormOptions};
-use crate::status::Status;
+use crate::status::{Status, report};
 
 /// The elements that share a scale in symfuseNormFp8PerGroup.
 const SCALE_GROUP: usize = 128;
@@ -120,10 +120,17 @@ impl Norm {
         const BF16: DataType = DataTypeCode::Bfloat16 as DataType;
         // SAFETY: see the module's contract.
         unsafe {
-            on(name, comm, stream, |calls, _| {
+            report(name, || {
+                let calls = rank(comm).inspect_err(group::spoil)?.collectives.on_stream(Some(Stream::from_raw(stream)));
                 let Choices { form, weight_bias, has_f32_weight, is_summed } =
                     choices().map_err(|error| calls.refuse(error))?;
                 let refuse = |error| if is_summed { error } else { calls.refuse(error) };
+                if group::is_open() {
+                    let error =
+                        Error::Unsupported("a norm cannot be part of a group; call it before or after".to_owned());
+                    group::spoil(&error);
+                    return Err(refuse(error));
+                }
                 let typed = match (self.data_type, has_f32_weight) {
                     (F16, false) => Self::typed::<f16, f16>,
                     (F16, true) => Self::typed::<f16, f32>,

@@ -4,8 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::panic::{self, AssertUnwindSafe};
 
-use symfuse_host::{Error, Result, require};
-use symfuse_kernels::FaultKind;
+use symfuse_host::{Result, require};
 
 /// major * 10000 + minor * 100 + patch
 pub const VERSION_CODE: c_int = 100;
@@ -49,31 +48,20 @@ thread_local! {
 pub fn report(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
     let (status, text) = match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return StatusCode::Success as Status,
-        Ok(Err(error)) => (status_of(&error), error.to_string()),
+        Ok(Err(error)) => (error.nccl_status(), error.to_string()),
         Err(panic) => {
             let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
             let message = message.unwrap_or_default();
-            (StatusCode::InternalError, format!("symfuse has a bug, which we would like to hear of: {message}"))
+            (
+                StatusCode::InternalError as Status,
+                format!("symfuse has a bug, which we would like to hear of: {message}"),
+            )
         }
     };
     let text = CString::new(format!("{name}: {text}").replace('\0', "")).unwrap_or_default();
     // A call from a destructor may come after this thread's variables have gone.
     let _ = LAST_ERROR.try_with(|last| last.replace(text));
-    status as Status
-}
-
-fn status_of(error: &Error) -> StatusCode {
-    match error {
-        Error::Cuda { .. } | Error::Ptx { .. } => StatusCode::UnhandledCudaError,
-        Error::NoGpu(_) | Error::NoNccl(_) | Error::Nccl { .. } => StatusCode::SystemError,
-        Error::InvalidArgument(_) => StatusCode::InvalidArgument,
-        Error::RankFailed { .. } | Error::SomeRankFailed { .. } => StatusCode::RemoteError,
-        Error::Kernel { fault, .. } if fault.kind() == FaultKind::PeerFailed => StatusCode::RemoteError,
-        Error::RankMissing { .. } | Error::RanksLate { .. } | Error::GpuBusy { .. } => StatusCode::Timeout,
-        Error::Kernel { fault, .. } if fault.kind() == FaultKind::Timeout => StatusCode::Timeout,
-        Error::Kernel { .. } => StatusCode::InternalError,
-        _ => StatusCode::InvalidUsage,
-    }
+    status
 }
 
 /// The library's SYMFUSE_VERSION_CODE.

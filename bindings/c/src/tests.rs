@@ -11,6 +11,7 @@ use symfuse_kernels::{F8E4M3, bf16};
 use crate::collectives::*;
 use crate::comm::*;
 use crate::config::Config;
+use crate::group::{symfuseGroupEnd, symfuseGroupStart};
 use crate::norm::*;
 use crate::norm_options::{NormFormatCode, NormOptions};
 use crate::status::*;
@@ -252,6 +253,35 @@ fn bad_arguments_are_refused_and_nothing_is_written() {
         assert_eq!(buffer.read()?, [7; 16]);
         Ok(())
     });
+}
+
+#[test]
+fn one_thread_drives_its_ranks_in_groups_that_run_whole_or_not_at_all() {
+    let ranks = on_threads(World::cpu(RANKS, &Options::new()).unwrap().into_ranks(), |comm| {
+        let mut data = comm.alloc(RANKS)?;
+        data.write(&[1 + comm.rank() as i16; RANKS])?;
+        Ok((Rank::new(comm, &CollectiveOptions::new())?, data))
+    });
+    let mut ranks = ranks.unwrap();
+    let handles = Vec::from_iter(ranks.iter_mut().map(|(rank, data)| (&raw mut *rank, data.sym_ptr().local().cast())));
+    let all_hold = |values: [i16; RANKS]| ranks.iter().zip(values).all(|((_, data), it)| data.read().unwrap() == [it; RANKS]);
+    // SAFETY: the ranks and the buffers outlive the calls.
+    unsafe {
+        let reduce = |op| Vec::from_iter(handles.iter().map(|&(comm, data)| symfuseAllReduce(data, data, RANKS, INT16, op, comm, null_mut())));
+        assert_refused(symfuseGroupEnd(), "no open group");
+        assert_eq!((symfuseGroupStart(), reduce(SUM), reduce(9)), (SUCCESS, vec![SUCCESS; RANKS], vec![INVALID_ARGUMENT; RANKS]));
+        assert_refused(symfuseGroupEnd(), "`op` is 9");
+        symfuseGroupStart();
+        reduce(SUM);
+        handles.iter().for_each(|&(comm, data)| assert_eq!(norm_with(comm, [data; 4], None), INVALID_USAGE));
+        assert!(symfuseGroupEnd() == INVALID_USAGE && last_error().contains("a norm cannot be part of a group"));
+
+        assert_eq!([symfuseGroupStart(), symfuseCommLoad(handles[0].0, INT16, MAX), symfuseGroupStart()], [SUCCESS; 3]);
+        assert_eq!([reduce(MAX), reduce(SUM), vec![symfuseGroupEnd()]].concat(), [SUCCESS; 2 * RANKS + 1]);
+        assert!(all_hold([1, 2, 3]));
+        assert_eq!(symfuseGroupEnd(), SUCCESS, "{}", last_error());
+    }
+    assert!(all_hold([9; RANKS]));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use symfuse_collectives::{CollectiveOptions, Collectives};
-use symfuse_host::{Backend, Communicator, Result, Stream, World, require};
+use symfuse_host::{Backend, Communicator, Properties, Result, Stream, World, require};
 
 use crate::windows::Windows;
 
@@ -17,7 +17,10 @@ pub struct State {
 impl State {
     pub fn new(world: Arc<World>, index: usize, options: &CollectiveOptions) -> Result<Self> {
         require!(index < world.ranks().len(), "this process has no rank {index}");
-        let collectives = Collectives::new(&world.ranks()[index], options)?;
+        let comm = &world.ranks()[index];
+        let options =
+            blocks_that_leave_room(comm.properties()).into_iter().fold(*options, CollectiveOptions::max_blocks);
+        let collectives = Collectives::new(comm, &options)?;
         Ok(Self { collectives, windows: Windows::default(), world, index })
     }
 
@@ -36,4 +39,11 @@ impl State {
         // SAFETY: the same contract.
         (!self.is_simulated()).then(|| unsafe { Stream::from_raw(handle as _) })
     }
+}
+
+/// A late rank's matrix products may need eight free multiprocessors in one cluster. So the ranks that share its GPU, and
+/// wait for it, take no more than half between them.
+fn blocks_that_leave_room(properties: &Properties) -> Option<u32> {
+    let Backend::Gpu { ranks_on_device: ranks @ 2.., .. } = properties.backend else { return None };
+    Some(properties.multiprocessors * ranks / 2 / (ranks - 1))
 }

@@ -24,12 +24,14 @@ pub struct Request<'a> {
     pub item_bytes: usize,
     pub reduction: Option<Reduction>,
     pub root: u32,
+    /// Whether no peer uses its buffers where they are.
+    pub is_staged: bool,
 }
 
 impl<'a> Request<'a> {
     /// Checks all but the addresses, and plans the call.
     pub fn schedule(self, on: &'a Collectives, stream: Option<Stream<'a>>) -> Result<(Schedule, Call<'a, 2>)> {
-        let Self { collective, buffers, element, item_bytes, reduction, root } = self;
+        let Self { collective, buffers, element, item_bytes, reduction, root, is_staged } = self;
         let (own, ranks) = (on.properties.rank, on.properties.size);
         require!(root < ranks, "`root` is {root} and there are {ranks} ranks, numbered from 0");
         let (chunks, [is_loaded, is_stored]) = (collective.chunks(ranks), collective.shared_sides());
@@ -60,7 +62,8 @@ impl<'a> Request<'a> {
             (false, _) => [send, recv],
         };
         let mut call = on.executor.call(signature, buffers).on(stream);
-        if collective != Collective::AllToAll {
+        // A push and a ring each load a slice of all chunks before they store that slice.
+        if collective != Collective::AllToAll || is_staged && on.lsa_for(collective).is_some() {
             call = call.in_place_at(offsets[1].wrapping_sub(offsets[0]) as i64);
         }
         Ok((schedule, if on.lsa_for(collective).is_some() { call } else { call.left_to_nccl() }))

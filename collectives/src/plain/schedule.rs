@@ -28,6 +28,11 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    /// One of no bytes.
+    pub fn empty(collective: Collective, reduction: Option<Reduction>) -> Self {
+        Self { collective, bytes: 0, reduction, root: 0, uses: [true; 2], is_in_place: false, offsets: [0; 2] }
+    }
+
     /// Loads every kernel that the call may need on any rank, and checks its grid.
     pub fn load<'a>(&self, on: &'a Collectives, kind: BufferKind) -> Result<Option<(&'a Lsa, Plan, Kernels)>> {
         let (collective, Some(lsa)) = (self.collective, on.lsa_for(self.collective)) else { return Ok(None) };
@@ -35,14 +40,18 @@ impl Schedule {
         // No peer can use the buffer itself if its products are wanted.
         let kind = if self.reduction.is_some_and(|by| by.scalar.is_some()) { BufferKind::Plain } else { kind };
         let plan = lsa.plan(collective, kind, self.bytes, has_dense_kernel);
-        let by = self.reduction_in_kernels(plan);
+        Ok(Some((lsa, plan, self.kernels(on, lsa, plan)?)))
+    }
+
+    pub fn kernels(&self, on: &Collectives, lsa: &Lsa, plan: Plan) -> Result<Kernels> {
+        let (collective, by) = (self.collective, self.reduction_in_kernels(plan));
         if plan.algorithm == Algorithm::Multimem && collective != Collective::AllReduce {
             return Err(Error::Unsupported(format!("the switch does no {collective:?}; use the LSA algorithm")));
         }
         let levels = by.filter(|_| lsa.nodes > 1).map(|by| Levels::of(by, lsa));
         let divides = levels.is_some_and(|levels| levels.divides);
         let by = by.map(|by| Reduction { op: levels.map_or(by.op, |levels| levels.within), ..by });
-        Ok(Some((lsa, plan, Kernels::load(&on.executor, lsa, plan, by, divides)?)))
+        Kernels::load(&on.executor, lsa, plan, by, divides)
     }
 
     /// A broadcast in two shots is the sum of the root's bytes and the others' zeros.

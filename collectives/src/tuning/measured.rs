@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use symfuse_host::{Communicator, Error, Result, SetUp};
 
-use super::file::{self, BUFFER_KINDS, COLLECTIVES, Choice, Machine, Row, Table};
+use super::file::{self, BUFFER_KINDS, COLLECTIVES, Choice, Machine, Row, Table, Times};
 use super::{Limits, Plan};
 use crate::{Algorithm, BufferKind, Collective, CollectiveOptions};
 
@@ -15,7 +15,14 @@ pub struct Measured {
     options: CollectiveOptions,
     limits: Limits,
     /// For each collective and kind of buffer, the choices and the rising sizes up to which they hold.
-    steps: [[Vec<(u64, Choice)>; BUFFER_KINDS.len()]; COLLECTIVES.len()],
+    steps: [[Vec<Step>; BUFFER_KINDS.len()]; COLLECTIVES.len()],
+}
+
+#[derive(Clone, Copy)]
+struct Step {
+    up_to: u64,
+    choice: Choice,
+    times: Times,
 }
 
 impl Measured {
@@ -52,27 +59,38 @@ impl Measured {
             )));
         }
         let mut measured = Self { options: *options, limits, steps: Default::default() };
-        for Row { collective, buffers, up_to, choice, .. } in table.rows {
-            measured.steps[collective as usize][buffers as usize].push((up_to, choice));
+        for Row { collective, buffers, up_to, choice, times } in table.rows {
+            measured.steps[collective as usize][buffers as usize].push(Step { up_to, choice, times });
         }
         Ok(Some(measured))
     }
 
     /// As if a file had `choice` for every call.
     pub fn everywhere(choice: Choice, options: CollectiveOptions, limits: Limits) -> Self {
-        Self { options, limits, steps: COLLECTIVES.map(|_| BUFFER_KINDS.map(|_| vec![(u64::MAX, choice)])) }
+        let step = Step { up_to: u64::MAX, choice, times: Times::default() };
+        Self { options, limits, steps: COLLECTIVES.map(|_| BUFFER_KINDS.map(|_| vec![step])) }
+    }
+
+    fn step(&self, collective: Collective, kind: BufferKind, bytes: u64) -> Option<&Step> {
+        let steps = &self.steps[collective as usize][kind as usize];
+        steps.get(steps.partition_point(|step| step.up_to < bytes))
+    }
+
+    /// `None` where the file lacks either time.
+    pub fn beats_nccl(&self, collective: Collective, kind: BufferKind, bytes: u64) -> Option<bool> {
+        let Times { us, nccl_us, .. } = self.step(collective, kind, bytes)?.times;
+        Some(us? <= nccl_us?)
     }
 
     /// `None` where the file has no say.
     pub fn plan(&self, collective: Collective, kind: BufferKind, bytes: u64, can_be_dense: bool) -> Option<Plan> {
-        let (steps, own) = (&self.steps[collective as usize][kind as usize], self.options);
-        let &(_, choice) = steps.get(steps.partition_point(|&(up_to, _)| up_to < bytes))?;
+        let (choice, own) = (self.step(collective, kind, bytes)?.choice, self.options);
         // A row's grid suits only its own algorithm.
         let is_possible = can_be_dense || !choice.algorithm.is_some_and(Algorithm::is_dense);
         (is_possible && (own.algorithm == Algorithm::Lsa || choice.algorithm == Some(own.algorithm))).then(|| {
             let options = CollectiveOptions {
                 algorithm: choice.algorithm.unwrap_or(own.algorithm),
-                blocks: own.blocks.or(choice.blocks),
+                blocks: own.blocks.or(choice.blocks.map(|blocks| blocks.min(self.limits.blocks))),
                 threads: own.threads.or(choice.block_threads),
                 ..own
             };
@@ -94,7 +112,8 @@ fn table_for(path: &Path, machine: &Machine, options: &CollectiveOptions, limits
         let others = if others.is_empty() { "none".to_owned() } else { others.join(", ") };
         format!("has no table for {machine}, and has these: {others}; add one with `symfuse tune` on such ranks, or run without it")
     })?;
-    let is_too_large = |row: &&Row| options.blocks.is_none() && row.choice.blocks > Some(limits.blocks);
+    let is_too_large =
+        |row: &&Row| options.blocks.or(options.max_blocks).is_none() && row.choice.blocks > Some(limits.blocks);
     match table.rows.iter().find(is_too_large) {
         None => Ok(table.clone()),
         Some(row) => Err(format!(

@@ -42,6 +42,10 @@ const TWO_SHOTS: u64 = 512 * KIB;
 const ROOTED_TWO_SHOTS: u64 = 256 * KIB;
 /// Where all ranks are on one GPU, a broadcast among more than two is quicker through the rings up to this.
 const RING_BROADCAST: u64 = 8 << 20;
+/// Where all ranks are on one GPU, NCCL reduces plain buffers to a root as quickly from about here on.
+const PLAIN_REDUCE_LEAD: u64 = 4 << 20;
+/// Between GPUs, the links' rate decides for a larger message, and NCCL may have the switch.
+const LEAD_BETWEEN_GPUS: u64 = 8 << 20;
 /// The most threads per block that leave the kernels all the registers they want.
 pub const FULL_BLOCK: u32 = 512;
 /// A call is spread over more blocks before they get more threads than this.
@@ -106,6 +110,15 @@ pub fn plan(options: &CollectiveOptions, limits: Limits, collective: Collective,
     // A warp of these works as one.
     let lanes = if algorithm == Ring || algorithm.is_dense() { WARP } else { 1 };
     Plan { algorithm, blocks, block_threads: block_threads.next_multiple_of(lanes) }
+}
+
+/// Whether the built-in choice is expected to be quicker than NCCL's call on the same buffers.
+pub fn beats_nccl(limits: Limits, collective: Collective, kind: BufferKind, bytes: u64) -> bool {
+    if limits.on_one_gpu {
+        return (collective, kind) != (Collective::Reduce, BufferKind::Plain) || bytes <= PLAIN_REDUCE_LEAD;
+    }
+    let [sent, received] = collective.chunks(limits.ranks);
+    bytes <= LEAD_BETWEEN_GPUS / u64::from(sent.max(received))
 }
 
 fn by_size(row: &Row, limits: Limits, collective: Collective, kind: BufferKind, bytes: u64) -> Algorithm {

@@ -297,6 +297,11 @@ pub(crate) trait Streams {
         Ok(Entered::default())
     }
 
+    /// Refuses a call that would overtake what this thread has asked of NCCL.
+    fn check_thread(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Refuses a stream that this rank's calls cannot go to.
     fn check_stream(&self, stream: Stream<'_>) -> Result<()> {
         if matches!(stream, Stream::Raw(0)) { Ok(()) } else { Err(needs_gpu("a CUDA stream")) }

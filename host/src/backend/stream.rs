@@ -29,7 +29,8 @@ impl Stream<'_> {
         Self::Raw(handle as usize)
     }
 
-    pub(crate) fn handle(self) -> CUstream {
+    /// The driver's name for it.
+    pub fn handle(self) -> CUstream {
         match self {
             Self::Cudarc(stream) => stream.cu_stream(),
             Self::Raw(handle) => handle as CUstream,

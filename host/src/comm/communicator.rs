@@ -8,7 +8,7 @@ use cudarc::driver::CudaStream;
 
 use crate::backend::gpu::Gpu;
 use crate::backend::rank::Rank;
-use crate::{Error, Options, Properties, Result, SetUp, Traffic, UniqueId, require};
+use crate::{Error, Options, Properties, Result, SetUp, Stream, Traffic, UniqueId, require};
 
 /// One rank of a communicator, from a [`World`](crate::World), [`join`](Self::join) or [`wrap`](Self::wrap).
 ///
@@ -65,6 +65,18 @@ impl Communicator {
     /// On the CPU back end, or if the stream is another device's or the per-thread stream.
     pub fn set_stream(&self, stream: Arc<CudaStream>) -> Result<()> {
         Gpu::of(&self.rank, "a CUDA stream")?.set_stream(stream)
+    }
+
+    /// Has each of `streams` wait for the work that is queued on all of them.
+    ///
+    /// # Errors
+    ///
+    /// If one is not of this rank's GPU.
+    pub fn join_streams(&self, streams: &[Stream<'_>]) -> Result<()> {
+        let (device, Some((&first, others))) = (&self.rank.device, streams.split_first()) else { return Ok(()) };
+        let _context = device.enter()?;
+        others.iter().try_for_each(|&other| device.join_streams([first, other].map(Some)))?;
+        others.iter().try_for_each(|&other| device.join_streams([other, first].map(Some)))
     }
 
     /// The `ncclComm_t`, for NCCL calls of your own. It is valid while this rank lives and has not

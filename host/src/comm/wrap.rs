@@ -10,11 +10,28 @@ use crate::backend::rank::{Device, Rank};
 use crate::backend::rendezvous::Rendezvous;
 use crate::backend::stream::Entered;
 use crate::common::threads::with_all_ranks;
-use crate::{Communicator, Error, Options, Result, World, on_threads};
+use crate::{Communicator, Error, Options, Probe, Result, World, on_threads};
 
 impl Communicator {
+    /// Tells what [`wrap`](Self::wrap) would find. It waits for no other rank, and leaves the current context as it is.
+    ///
+    /// # Errors
+    ///
+    /// If the process has not loaded NCCL as a shared library, or that or the driver is too old.
+    ///
+    /// # Safety
+    ///
+    /// `nccl` is a communicator of the process's `libnccl.so.2`, which nothing else uses meanwhile.
+    pub unsafe fn probe(nccl: *mut c_void) -> Result<Probe> {
+        driver_version()?;
+        let _context = Entered::anywhere()?;
+        // SAFETY: the same contract.
+        unsafe { Gpu::probe(nccl) }
+    }
+
     /// Becomes the rank that the `ncclComm_t` is, and waits for the other ranks, which are other
-    /// processes or threads with other GPUs. symfuse never aborts or destroys that communicator.
+    /// processes or threads with other GPUs. symfuse never aborts or destroys that communicator, unless it
+    /// [owns it](Options::owns_nccl).
     ///
     /// # Errors
     ///

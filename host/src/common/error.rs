@@ -160,6 +160,22 @@ impl Error {
         }
     }
 
+    /// The nearest `ncclResult_t`.
+    pub fn nccl_status(&self) -> i32 {
+        let [cuda, system, internal, argument, usage, remote, timeout] = [1, 2, 3, 4, 5, 6, 8];
+        match self {
+            Self::Cuda { .. } | Self::Ptx { .. } => cuda,
+            Self::NoGpu(_) | Self::NoNccl(_) | Self::Nccl { .. } => system,
+            Self::InvalidArgument(_) => argument,
+            Self::RankFailed { .. } | Self::SomeRankFailed { .. } => remote,
+            Self::Kernel { fault, .. } if fault.kind() == FaultKind::PeerFailed => remote,
+            Self::RankMissing { .. } | Self::RanksLate { .. } | Self::GpuBusy { .. } => timeout,
+            Self::Kernel { fault, .. } if fault.kind() == FaultKind::Timeout => timeout,
+            Self::Kernel { .. } => internal,
+            _ => usage,
+        }
+    }
+
     /// Whether another rank's error may have the real cause.
     pub fn blames_a_peer(&self) -> bool {
         match self {

@@ -19,6 +19,9 @@ pub struct Options {
     pub(crate) nccl_library: Option<PathBuf>,
     ranks_per_node: Option<u32>,
     pub(crate) is_fatal: bool,
+    pub(crate) owns_nccl: bool,
+    pub(crate) checks_pointers: bool,
+    pub(crate) overtakes_nccl_groups: bool,
     pub(crate) checks_races: bool,
     seed: Option<u64>,
 }
@@ -31,6 +34,9 @@ impl Options {
             nccl_library: None,
             ranks_per_node: None,
             is_fatal: false,
+            owns_nccl: false,
+            checks_pointers: true,
+            overtakes_nccl_groups: false,
             checks_races: true,
             seed: None,
         }
@@ -60,6 +66,25 @@ impl Options {
     /// and ends the CUDA context. That suits a program that only synchronises, and never asks symfuse.
     pub fn fatal_failures(self, is_fatal: bool) -> Self {
         Self { is_fatal, ..self }
+    }
+
+    /// Whether [`wrap`](crate::Communicator::wrap) takes its communicator over, and ends it with the rank.
+    /// [`add_window`](crate::Communicator::add_window) then takes the windows of any that has the same ranks, such as the
+    /// one that it was split from.
+    pub fn owns_nccl(self, owns_nccl: bool) -> Self {
+        Self { owns_nccl, ..self }
+    }
+
+    /// Whether a [raw buffer](crate::Input::from_raw) must be memory that CUDA knows as this GPU's or the host's, as by
+    /// default. Without that it may be any that the GPU can reach, and a wrong address ends the CUDA context.
+    pub fn check_pointers(self, checks_pointers: bool) -> Self {
+        Self { checks_pointers, ..self }
+    }
+
+    /// Whether a checked call between `ncclGroupStart` and `ncclGroupEnd` is enqueued at once, ahead of the calls that NCCL
+    /// holds back. By default it is refused.
+    pub fn overtake_nccl_groups(self, overtakes_nccl_groups: bool) -> Self {
+        Self { overtakes_nccl_groups, ..self }
     }
 
     /// Whether the CPU back end looks for races, as it does by default. Without that it is quicker and takes less

@@ -1,5 +1,8 @@
 //! What a rank is, and what is asked of it.
 
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
 use symfuse_kernels::abi;
 
 use crate::Version;
@@ -47,6 +50,22 @@ pub struct Properties {
     pub small_grid: u32,
     /// Where its kernels run.
     pub backend: Backend,
+}
+
+/// What a program's own communicator is, from [`Communicator::probe`](crate::Communicator::probe).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Probe {
+    /// This rank.
+    pub rank: u32,
+    /// How many ranks there are.
+    pub size: u32,
+    /// Whether some are outside this rank's LSA team.
+    pub spans_nodes: bool,
+    /// Whether windows and symfuse's kernels work. NCCL 2.28.9 cannot tell, and is taken to have them.
+    pub device_api: bool,
+    /// The primary context of its GPU.
+    pub context: Arc<CudaContext>,
 }
 
 /// What a [`DeviceCommunicator`](crate::DeviceCommunicator) should offer.

@@ -30,7 +30,8 @@ unsafe impl Send for Comm {}
 
 /// Another program's communicator.
 pub(crate) struct Loan {
-    pub(super) handle: sys::Comm,
+    /// `None` if the program has handed it over.
+    pub(super) handle: Option<sys::Comm>,
     /// Once it is set, the owner may abort the communicator at any time.
     pub given_up: Arc<OnceLock<Error>>,
     /// Whether that is because nobody waits for its set-up any more.
@@ -46,6 +47,10 @@ unsafe impl Send for Handles {}
 
 impl Handles {
     pub const NONE: Self = Self(Vec::new());
+
+    pub fn of(handed_over: &[sys::Comm]) -> Self {
+        Self(handed_over.to_vec())
+    }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
@@ -146,7 +151,7 @@ impl Comm {
 
     /// Those of its own on which NCCL's kernels run.
     pub fn with_kernels(&self) -> Handles {
-        let is_own = self.loan.as_ref().is_none_or(|loan| loan.handle != self.handle);
+        let is_own = self.loan.as_ref().is_none_or(|loan| loan.handle != Some(self.handle));
         Handles(self.parts.iter().skip(1).copied().chain(is_own.then_some(self.handle)).collect())
     }
 

@@ -8,6 +8,7 @@ use std::sync::{Mutex, OnceLock};
 use libloading::Library;
 use libloading::os::unix;
 
+use super::group_depth::GroupDepth;
 use super::sys;
 use crate::common::threads::lock;
 use crate::{Error, Options, Result, Version};
@@ -79,6 +80,7 @@ pub(crate) use call;
 pub(crate) struct Nccl {
     pub functions: sys::Functions,
     pub version: Version,
+    group_depth: Option<GroupDepth>,
 }
 
 impl Nccl {
@@ -125,8 +127,14 @@ impl Nccl {
             get_version.map_err(missing)?(&raw mut code);
             let version = Version(code.unsigned_abs());
             version.at_least(Version::new(2, 28, 9), "symfuse")?;
-            Ok(Self { functions: sys::Functions::resolve(library).map_err(missing)?, version })
+            let functions = sys::Functions::resolve(library).map_err(missing)?;
+            Ok(Self { group_depth: GroupDepth::find(&functions), functions, version })
         }
+    }
+
+    /// Whether NCCL is holding this thread's calls back for an `ncclGroupEnd`.
+    pub fn is_in_group(&self) -> bool {
+        self.group_depth.as_ref().is_some_and(GroupDepth::is_in_group)
     }
 
     pub fn check(&self, call: &'static str, status: sys::Status) -> Result<()> {

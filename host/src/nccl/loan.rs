@@ -11,11 +11,18 @@ use super::sys;
 use crate::{Error, Result};
 
 impl Comm {
+    /// One that `is_kept` is symfuse's to end.
+    ///
     /// # Safety
     ///
     /// `handle` is a communicator of `nccl`, and stays live while the result is used.
-    pub unsafe fn borrow(nccl: &'static Nccl, handle: sys::Comm, timeout: Duration) -> Result<Self> {
-        let loan = Loan { handle, given_up: Arc::default(), is_abandoned: Arc::default(), timeout };
+    pub unsafe fn borrow(nccl: &'static Nccl, handle: sys::Comm, is_kept: bool, timeout: Duration) -> Result<Self> {
+        let loan = Loan {
+            handle: (!is_kept).then_some(handle),
+            given_up: Arc::default(),
+            is_abandoned: Arc::default(),
+            timeout,
+        };
         let comm = Self { loan: Some(loan), ..Self::new(nccl, handle) };
         comm.finish("the communicator's last call", 0)?;
         Ok(comm)
@@ -40,18 +47,17 @@ impl Comm {
         Ok(device as usize)
     }
 
-    /// The address at which a window was registered. 2.28.9 cannot tell.
+    /// The address at which a window was registered. 2.28.9 cannot tell, and nor can another communicator than its own.
     ///
     /// # Safety
     ///
     /// `window` is registered with some communicator.
     pub unsafe fn window_address(&self, window: sys::Window) -> Result<Option<u64>> {
-        let Some(query) = self.nccl.functions.ncclWinGetUserPtr else { return Ok(None) };
+        let owner = self.loan.as_ref().map_or(Some(self.handle), |loan| loan.handle);
+        let Some((query, owner)) = self.nccl.functions.ncclWinGetUserPtr.zip(owner) else { return Ok(None) };
         let mut address = 0;
         // SAFETY: both are live, and `address` is writable.
-        self.nccl.check("ncclWinGetUserPtr", unsafe {
-            query(self.loan.as_ref().map_or(self.handle, |loan| loan.handle), window, &raw mut address)
-        })?;
+        self.nccl.check("ncclWinGetUserPtr", unsafe { query(owner, window, &raw mut address) })?;
         Ok(Some(address))
     }
 

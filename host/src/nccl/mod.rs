@@ -1,6 +1,7 @@
 //! NCCL: its library, its structs and its communicators.
 
 pub(crate) mod comm;
+mod group_depth;
 #[cfg(test)]
 mod headers;
 pub(crate) mod layout;

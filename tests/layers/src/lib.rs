@@ -30,7 +30,7 @@ const SYMFUSE: Layers = Layers {
         ],
         &["host"],
         &["collectives"],
-        &["bindings/c", "bindings/c/cbindgen", "bindings/python", "tests/support"],
+        &["bindings/c", "bindings/c/cbindgen", "bindings/nccl", "bindings/python", "tests/support"],
         &["benches/harness"],
         &["."],
         &["tests/suite", "tests/layers", "tests/sanitized", "benches/runner", "examples/*"],

@@ -13,10 +13,10 @@ use super::cuda::driver;
 use super::cuda::memory::{Mapping, is_readable_on_host, read_on};
 use super::{Gpu, sharing};
 use crate::common::options::GPU_TIMEOUT;
-use crate::nccl::comm::Comm;
+use crate::nccl::comm::{Comm, Handles};
 use crate::nccl::layout::{FIRST_WITH_WINDOW_FLAGS, WINDOW_FLAGS_OFFSET, WINDOW_GIN_ONLY};
 use crate::nccl::library::Nccl;
-use crate::{Error, Options, Properties, Result, SetUp, Stream, UniqueId, require};
+use crate::{Error, Options, Probe, Properties, Result, SetUp, Stream, UniqueId, require};
 
 impl Gpu {
     /// `are_all` says that the handles are all the ranks of their communicator. It changes the current context.
@@ -25,10 +25,23 @@ impl Gpu {
     ///
     /// The handles are communicators of the process's NCCL, and outlive the result.
     pub unsafe fn borrow(handles: &[*mut c_void], are_all: bool, options: &Options) -> Result<Vec<Self>> {
-        let timeout = options.timeout_or(GPU_TIMEOUT)?;
         let nccl = Nccl::of_the_process()?;
+        // SAFETY: the same contract. After a failure no rank is left to end what was handed over.
+        unsafe {
+            Self::borrow_from(nccl, handles, are_all, options)
+                .inspect_err(|_| _ = options.owns_nccl.then(|| Handles::of(handles).abort(nccl)))
+        }
+    }
+
+    unsafe fn borrow_from(
+        nccl: &'static Nccl,
+        handles: &[*mut c_void],
+        are_all: bool,
+        options: &Options,
+    ) -> Result<Vec<Self>> {
+        let timeout = options.timeout_or(GPU_TIMEOUT)?;
         // SAFETY: the same contract.
-        let comms = handles.iter().map(|&handle| unsafe { Comm::borrow(nccl, handle, timeout) });
+        let comms = handles.iter().map(|&handle| unsafe { Comm::borrow(nccl, handle, options.owns_nccl, timeout) });
         let comms = comms.collect::<Result<Vec<_>>>()?;
         for (index, comm) in comms.iter().enumerate().filter(|_| are_all) {
             let (world, ranks) = (comm.teams().0, comms.len());
@@ -42,6 +55,22 @@ impl Gpu {
         let devices = comms.iter().map(Comm::device).collect::<Result<Vec<_>>>()?;
         sharing::check_devices(nccl, &devices)?;
         Self::together(comms, devices.into_iter().map(driver::open).collect::<Result<_>>()?, options)
+    }
+
+    /// Makes the communicator's context current.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is a communicator of the process's NCCL.
+    pub unsafe fn probe(handle: *mut c_void) -> Result<Probe> {
+        // SAFETY: the same contract.
+        let comm = unsafe { Comm::borrow(Nccl::of_the_process()?, handle, false, GPU_TIMEOUT) }?;
+        let (context, gpu) = driver::open(comm.device()?)?;
+        let ((world, lsa), has_kernels) = (comm.teams(), gpu.compute_capability >= (8, 0));
+        // The team is empty if NCCL could not start its device API.
+        let device_api = has_kernels && lsa.size() > 0 && comm.support()?.is_none_or(|(device_api, _)| device_api);
+        let spans_nodes = (1..world.size()).contains(&lsa.size());
+        Ok(Probe { rank: world.rank(), size: world.size(), spans_nodes, device_api, context })
     }
 
     /// Gives NCCL's kernels between nodes a communicator that is not the program's. All ranks call it together.

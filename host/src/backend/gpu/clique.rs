@@ -42,7 +42,11 @@ impl Clique {
     pub fn new(members: Vec<Member>) -> Result<Self> {
         let watched = members.iter().map(|member| {
             let connection = member.connection.clone();
-            Watched::new(member.health.clone(), Some(Box::new(move |cause| connection.stop(cause))), member.is_fatal)
+            Watched::new(
+                member.health.clone(),
+                Some(Box::new(move |cause| connection.stop(cause))),
+                member.options.is_fatal,
+            )
         });
         Ok(Self {
             _watchdog: Watchdog::start(watched.collect())?,

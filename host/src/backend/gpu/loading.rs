@@ -1,6 +1,7 @@
 //! Loading kernels, which waits for all that run on the GPU, and launching them.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 
 use symfuse_ptx::Target;
 
@@ -17,11 +18,24 @@ const FIRST_WITH_FAMILIES: Version = Version::new(12, 9, 0);
 /// The symmetric kernels of earlier NCCLs start early, and never wait for the kernel before them.
 const FIRST_NCCL_THAT_WAITS: Version = Version::new(2, 30, 7);
 
+/// A kernel, the GPU that has it, and whether it lets the next start early.
+type SharedKey = (ModuleKey, usize, bool);
+
+/// The modules with no variables, which serve every communicator on their GPU. So a second one's need not wait for the
+/// first one's kernels.
+static SHARED: LazyLock<Mutex<HashMap<SharedKey, Weak<Module>>>> = LazyLock::new(Mutex::default);
+
 impl Kernels for Gpu {
     /// It loads for all ranks on the GPU: by the time that they ask, this rank's kernel may be waiting for them.
     fn load(&self, ptx: Ptx, name: &'static str, max_threads: Option<u32>, when: Loading) -> Result<Box<dyn Entry>> {
         let (key, sharing) = (ModuleKey { ptx: ptx.identity(), name, max_threads, member: self.index }, self.sharing());
-        let modules = &self.clique.modules[&self.context().ordinal()];
+        let (device, may_start_next_early) = (self.context().ordinal(), self.nccl_version() >= FIRST_NCCL_THAT_WAITS);
+        let shared_key = (ModuleKey { member: 0, ..key }, device, may_start_next_early);
+        let (modules, shared) = (&self.clique.modules[&device], lock(&SHARED).get(&shared_key).and_then(Weak::upgrade));
+        if let Some(module) = shared {
+            // The clique keeps it until its kernels have ended.
+            lock(modules).entry(key).or_insert(module);
+        }
         if when == Loading::BetweenCalls {
             sharing.await_neighbours(name, || lock(modules).contains_key(&key))?;
         }
@@ -30,7 +44,7 @@ impl Kernels for Gpu {
             let target = Target {
                 compute_capability: self.member().info.compute_capability,
                 knows_families: driver_version()? >= FIRST_WITH_FAMILIES,
-                may_start_next_early: self.nccl_version() >= FIRST_NCCL_THAT_WAITS,
+                may_start_next_early,
                 max_threads,
             };
             let text = ptx.extract(name, target).map_err(Error::Unsupported)?;
@@ -41,6 +55,7 @@ impl Kernels for Gpu {
             };
             // Without variables one copy serves all. Several would push each other out of the instruction caches.
             let for_all = (!text.uses_variables).then(|| load(self.index)).transpose()?;
+            lock(&SHARED).extend(for_all.as_ref().map(|module| (shared_key, Arc::downgrade(module))));
             let of = |member| Ok((ModuleKey { member, ..key }, for_all.clone().map_or_else(|| load(member), Ok)?));
             modules.extend(sharing.members().map(of).collect::<Result<Vec<_>>>()?);
         }

@@ -46,7 +46,7 @@ pub(super) struct Member {
     /// Whether they may be in a graph.
     pub has_captured_unwatched_nccl: AtomicBool,
     pub health: Arc<Health>,
-    pub is_fatal: bool,
+    pub options: Options,
     /// Its [`RankState`].
     pub state: Allocation,
     /// Dropped by their owners, in the order in which they must be released.
@@ -62,7 +62,7 @@ impl Member {
         let health = unsafe { Health::new(world.rank(), timeout, status.address as *mut _, Box::new(status)) };
         let sink = FaultSink { failed: 0, flags: WATCHED | if is_fatal { FATAL } else { 0 }, record: health.address() };
         Ok(Self {
-            is_borrowed: comm.loan.is_some(),
+            is_borrowed: comm.loan.is_some() && !options.owns_nccl,
             connection: Connection::new(comm, context.clone()),
             world_size: world.size(),
             state: Allocation::on_device(&stream, RankState { sink, ..bytemuck::Zeroable::zeroed() })?,
@@ -71,7 +71,7 @@ impl Member {
             has_unwatched_nccl: AtomicBool::new(false),
             has_captured_unwatched_nccl: AtomicBool::new(false),
             health: Arc::new(health),
-            is_fatal,
+            options: options.clone(),
             retired: Mutex::default(),
             context,
             info,

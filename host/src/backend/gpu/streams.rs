@@ -95,6 +95,15 @@ impl Streams for Gpu {
         Ok(entered)
     }
 
+    fn check_thread(&self) -> Result<()> {
+        require!(
+            self.member().options.overtakes_nccl_groups || !self.member().connection.nccl.is_in_group(),
+            "this call is between ncclGroupStart and ncclGroupEnd, where it would run ahead of NCCL's calls; make it \
+             outside, or in a `group` or symfuseGroupStart that ends after NCCL's"
+        );
+        Ok(())
+    }
+
     /// Waiting for the rank's own stream would draw another into its capture.
     fn check_stream(&self, stream: Stream<'_>) -> Result<()> {
         let Stream::Cudarc(cudarc) = stream else {

@@ -100,7 +100,8 @@ impl Memory for Gpu {
     }
 
     fn check_buffer(&self, name: &str, addresses: Range<u64>, stream: Option<Stream<'_>>) -> Result<()> {
-        self.on(stream, |stream| self.check_range(name, addresses, stream))
+        let is_checked = self.member().options.checks_pointers;
+        if is_checked { self.on(stream, |stream| self.check_range(name, addresses, stream)) } else { Ok(()) }
     }
 
     unsafe fn read(&self, address: u64, data: &mut [u8], _: Origin) -> Result<()> {

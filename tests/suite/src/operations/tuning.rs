@@ -74,6 +74,7 @@ fn options_win_over_a_file(target: Target) -> Outcome {
     let (world, folder) = (target.world(2)?, tempdir()?);
     let file = with(saved(&folder, "a.json", VERSION_1));
     assert_eq!(plans(&world, file.blocks(1))?[1], (Pull, 1, 64));
+    assert_eq!(plans(&world, file.max_blocks(1))?.map(|plan| plan.1), [1; 7]);
     assert_eq!(plans(&world, file.block_threads(32))?[1], (Pull, 2, 32));
     assert_eq!(plans(&world, file.algorithm(Pull))?[1], (Pull, 2, 64));
     assert_eq!(plans(&world, file.algorithm(OneShot))?, plans(&world, with("").algorithm(OneShot))?);

@@ -1,0 +1,134 @@
+//! NCCL's C types and codes.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr;
+
+use symfuse_kernels::{ElementType, ReduceOp};
+
+/// `ncclResult_t`
+pub type Status = c_int;
+/// `ncclComm_t`
+pub type Handle = usize;
+/// `cudaStream_t`
+pub type RawStream = usize;
+
+pub const SUCCESS: Status = 0;
+pub const SYSTEM_ERROR: Status = 2;
+pub const INTERNAL_ERROR: Status = 3;
+pub const INVALID_USAGE: Status = 5;
+pub const IN_PROGRESS: Status = 7;
+
+pub fn is_error(status: Status) -> bool {
+    !matches!(status, SUCCESS | IN_PROGRESS)
+}
+
+pub fn element(data_type: c_int) -> Option<ElementType> {
+    use ElementType::*;
+    [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, E4m3, E5m2].get(data_type as usize).copied()
+}
+
+pub fn built_in_operator(op: c_int) -> Option<ReduceOp> {
+    use ReduceOp::*;
+    [Sum, Product, Max, Min, Average].get(op as usize).copied()
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct UniqueId([u8; 128]);
+
+/// The start of an `ncclConfig_t`, which is all of 2.17's.
+#[repr(C)]
+pub struct Config {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+    cluster_size: c_int,
+    min_blocks: c_int,
+    max_blocks: c_int,
+    net_name: *const c_char,
+}
+
+impl Config {
+    /// For a communicator that carries a few words at set-up. Each of NCCL's blocks would take megabytes of buffers.
+    pub const SMALLEST: Self = Self {
+        size: size_of::<Self>(),
+        magic: 0xcafe_beef,
+        version: 21700,
+        blocking: 1,
+        cluster_size: c_int::MIN,
+        min_blocks: 1,
+        max_blocks: 1,
+        net_name: ptr::null(),
+    };
+
+    /// Its `maxCTAs`, if that is set.
+    pub unsafe fn max_blocks(config: *const Self) -> Option<u32> {
+        // SAFETY: a config has as many bytes as its first field says.
+        let is_there = !config.is_null() && unsafe { config.cast::<usize>().read() } >= size_of::<Self>();
+        // SAFETY: as above.
+        is_there.then(|| unsafe { (*config).max_blocks }).and_then(|blocks| blocks.try_into().ok())
+    }
+}
+
+/// What an exported function returns.
+pub trait Answer {
+    /// The one for a call that could not be made.
+    fn failed(status: Status) -> Self;
+}
+
+impl Answer for Status {
+    fn failed(status: Status) -> Self {
+        status
+    }
+}
+
+impl Answer for *const c_char {
+    fn failed(_: Status) -> Self {
+        c"libsymfuse_nccl.so could not make the call; its message is on stderr".as_ptr()
+    }
+}
+
+impl Answer for () {
+    fn failed(_: Status) {}
+}
+
+/// `ncclTeam_t`
+#[repr(C)]
+pub struct Team([c_int; 3]);
+
+impl Answer for Team {
+    fn failed(_: Status) -> Self {
+        Self([0; 3])
+    }
+}
+
+/// A pointer that only NCCL follows.
+pub type Opaque = *const c_void;
+
+/// Exports each function by its name, and by the name with a `p` in front that NCCL has for profilers.
+macro_rules! export {
+    ($(fn $name:ident($($parameter:ident: $type:ty),*) -> $answer:ty = $body:expr;)*) => {$(
+        const _: () = {
+            #[allow(clippy::too_many_arguments, unused_unsafe, reason = "the functions differ")]
+            unsafe fn call($($parameter: $type),*) -> $answer {
+                // SAFETY: see the crate's contract.
+                let answer = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| unsafe { $body }));
+                answer.unwrap_or_else(|_| $crate::abi::Answer::failed($crate::abi::INTERNAL_ERROR))
+            }
+            $crate::abi::export!(@as stringify!($name), ($($parameter: $type),*) -> $answer, call);
+            $crate::abi::export!(@as concat!("p", stringify!($name)), ($($parameter: $type),*) -> $answer, call);
+        };
+    )*};
+    (@as $symbol:expr, ($($parameter:ident: $type:ty),*) -> $answer:ty, $call:ident) => {
+        const _: () = {
+            #[unsafe(export_name = $symbol)]
+            unsafe extern "C" fn exported($($parameter: $type),*) -> $answer {
+                // SAFETY: see the crate's contract.
+                unsafe { $call($($parameter),*) }
+            }
+        };
+    };
+}
+
+pub(crate) use export;

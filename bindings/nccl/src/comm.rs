@@ -1,0 +1,160 @@
+//! What symfuse adds to each of the program's communicators.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::mem;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
+
+use symfuse_collectives::Collectives;
+use symfuse_host::Communicator;
+
+use crate::abi::{Handle, IN_PROGRESS};
+use crate::real;
+
+static COMMS: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
+
+/// Locks a mutex whose data no panic can leave half-changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct Rank {
+    pub collectives: Collectives,
+    pub comm: Communicator,
+}
+
+/// How a communicator's set-up has ended, which is the same on all its ranks.
+pub struct Outcome {
+    pub ranks: Option<u32>,
+    pub rank: Result<Rank, LeftToNccl>,
+}
+
+#[derive(Clone)]
+pub struct LeftToNccl {
+    pub reason: String,
+    /// Whether `SYMFUSE_REPRODUCIBLE` leaves its reductions to NCCL too.
+    pub is_exempt: bool,
+}
+
+/// A window that NCCL may still be registering.
+pub struct Registration {
+    pub addresses: Range<u64>,
+    /// Where NCCL writes its handle.
+    pub answer: usize,
+}
+
+#[derive(Default)]
+pub struct Windows {
+    pub pending: Vec<Registration>,
+    /// The addresses of each handle.
+    pub added: BTreeMap<u64, Range<u64>>,
+}
+
+#[derive(Default)]
+pub struct Comm {
+    /// NCCL writes these two, perhaps after its call has returned. The second is that of our own communicator.
+    pub handle: AtomicUsize,
+    pub twin: AtomicUsize,
+    /// That of its [family](crate::family).
+    pub lineage: u64,
+    pub max_blocks: Option<u32>,
+    pub splits: AtomicU32,
+    pub outcome: OnceLock<Outcome>,
+    /// Whether its set-up goes on in the background.
+    pub is_in_background: AtomicBool,
+    /// Those that are being made from it in the background.
+    pub children: Mutex<Vec<Arc<Comm>>>,
+    /// Whether the program has ended its collectives, by a revoke or a shrink that aborts.
+    is_stopped: AtomicBool,
+    /// Whether NCCL may free it. A set-up thread holds this during each of its calls.
+    is_ended: Mutex<bool>,
+    pub windows: Mutex<Windows>,
+    /// The bits of each pre-multiplied sum's scalar, if the host has them.
+    pub scalars: Mutex<BTreeMap<c_int, u64>>,
+}
+
+impl Comm {
+    pub fn new(lineage: u64, max_blocks: Option<u32>) -> Arc<Self> {
+        Arc::new(Self { lineage, max_blocks, ..Self::default() })
+    }
+
+    pub fn find(handle: Handle) -> Option<Arc<Self>> {
+        COMMS.read().unwrap_or_else(PoisonError::into_inner).get(&handle).cloned()
+    }
+
+    pub fn register(self: &Arc<Self>) {
+        // One that the program has destroyed behind our back is leaked, as its drop would wait for the GPU.
+        mem::forget(COMMS.write().unwrap_or_else(PoisonError::into_inner).insert(self.handle(), self.clone()));
+    }
+
+    /// From now on only its holders know of it, and nobody uses its handle.
+    pub fn end(&self) {
+        *lock(&self.is_ended) = true;
+        COMMS.write().unwrap_or_else(PoisonError::into_inner).remove(&self.handle());
+    }
+
+    /// Zero until NCCL has written it.
+    pub fn handle(&self) -> Handle {
+        self.handle.load(Ordering::Acquire)
+    }
+
+    /// `None` if the program has ended it.
+    pub fn unless_ended<R>(&self, call: impl FnOnce(Handle) -> R) -> Option<R> {
+        let is_ended = lock(&self.is_ended);
+        (!*is_ended).then(|| call(self.handle()))
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.is_in_background.load(Ordering::Acquire) && self.outcome.get().is_none()
+            || !lock(&self.children).is_empty()
+    }
+
+    pub fn ranks(&self) -> Option<u32> {
+        self.outcome.get()?.ranks
+    }
+
+    /// `None` until its set-up has ended, and if it is left to NCCL.
+    pub fn rank(&self) -> Option<&Rank> {
+        self.outcome.get()?.rank.as_ref().ok()
+    }
+
+    /// Ends our kernels' waits.
+    pub fn stop(&self) {
+        self.is_stopped.store(true, Ordering::Release);
+        self.rank().inspect(|rank| rank.comm.abort());
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped.load(Ordering::Acquire)
+    }
+}
+
+impl Comm {
+    /// Adds the windows whose registration has ended. One that symfuse cannot use stays a plain buffer to it.
+    pub fn settled_windows(&self) -> MutexGuard<'_, Windows> {
+        let mut windows = lock(&self.windows);
+        // SAFETY: the program is in a call on it.
+        if windows.pending.is_empty() || unsafe { real::state(self.handle()) } == IN_PROGRESS {
+            return windows;
+        }
+        for Registration { addresses, answer } in mem::take(&mut windows.pending) {
+            // SAFETY: the program keeps the variable until it learns that the registration has ended.
+            let (window, bytes) = (unsafe { (answer as *const u64).read() }, addresses.end - addresses.start);
+            // SAFETY: it is null, or a window of these ranks.
+            let add =
+                |rank: &Rank| window != 0 && unsafe { rank.comm.add_window(addresses.start, bytes, window) }.is_ok();
+            if self.rank().is_some_and(add) {
+                windows.added.insert(window, addresses);
+            }
+        }
+        windows
+    }
+
+    pub fn remove_window(&self, window: u64) {
+        if let (Some(_), Some(rank)) = (self.settled_windows().added.remove(&window), self.rank()) {
+            let _ = rank.comm.remove_window(window);
+        }
+    }
+}

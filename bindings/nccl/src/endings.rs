@@ -1,0 +1,69 @@
+//! The calls that end a communicator, or ask whether it has failed.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use crate::abi::{Handle, IN_PROGRESS, SUCCESS, Status, export};
+use crate::comm::{Comm, lock};
+use crate::group::{self, Sequel};
+use crate::real::{self, real};
+use crate::status::report;
+use crate::tear_down::{await_calls, await_calls_briefly};
+
+export! {
+    fn ncclCommGetAsyncError(comm: Handle, state: *mut Status) -> Status = async_error(comm, state);
+    fn ncclCommDestroy(comm: Handle) -> Status = destroy(comm);
+    fn ncclCommAbort(comm: Handle) -> Status = abort(comm);
+
+    fn ncclCommRevoke(comm: Handle, flags: c_int) -> Status = {
+        Comm::find(comm).inspect(|comm| comm.stop());
+        real!(ncclCommRevoke(comm, flags))
+    };
+
+    // A non-blocking communicator's returns at once, and its destroy then waits for our kernels.
+    fn ncclCommFinalize(comm: Handle) -> Status = match (real!(ncclCommFinalize(comm)), Comm::find(comm)) {
+        (SUCCESS, Some(comm)) if !group::is_open() && real::state(comm.handle()) == SUCCESS => {
+            report("ncclCommFinalize", await_calls(&comm))
+        }
+        (status, _) => status,
+    };
+}
+
+unsafe fn async_error(handle: Handle, state: *mut Status) -> Status {
+    let comm = (!real::is_caller() && !state.is_null()).then(|| Comm::find(handle)).flatten();
+    // SAFETY: see the crate's contract.
+    unsafe {
+        if comm.as_ref().is_some_and(|comm| comm.is_busy()) {
+            state.write(IN_PROGRESS);
+            return SUCCESS;
+        }
+        let status = real!(ncclCommGetAsyncError(handle, state));
+        if let Some(comm) = comm.filter(|comm| status == SUCCESS && *state == SUCCESS && !comm.is_stopped()) {
+            drop(comm.settled_windows());
+            state.write(report("a collective has failed", comm.rank().map_or(Ok(()), |rank| rank.comm.check())));
+        }
+        status
+    }
+}
+
+/// Our kernels may be using its windows, so they end first.
+unsafe fn destroy(handle: Handle) -> Status {
+    let comm = Comm::find(handle);
+    let ours = report("ncclCommDestroy", comm.as_ref().map_or(Ok(()), await_calls));
+    // SAFETY: see the crate's contract.
+    let status = end(comm, || unsafe { real!(ncclCommDestroy(handle)) });
+    if ours == SUCCESS { status } else { ours }
+}
+
+unsafe fn abort(handle: Handle) -> Status {
+    let comm = Comm::find(handle).inspect(|comm| comm.stop());
+    comm.iter().filter(|comm| !lock(&comm.windows).added.is_empty()).for_each(await_calls_briefly);
+    // SAFETY: see the crate's contract.
+    end(comm, || unsafe { real!(ncclCommAbort(handle)) })
+}
+
+fn end(comm: Option<Arc<Comm>>, call: impl FnOnce() -> Status) -> Status {
+    comm.iter().for_each(|comm| comm.end());
+    let status = call();
+    group::follow_with(comm.map(Sequel::TearDown), status)
+}

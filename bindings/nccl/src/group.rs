@@ -1,0 +1,157 @@
+//! Groups. NCCL's own opens and closes with ours, and gets the calls that are passed on as they are made.
+//!
+//! Those that we take are enqueued at the end, in their order and ahead of NCCL's. NCCL too puts a group's collectives
+//! ahead of its sends and receives, and promises no order among them.
+
+use std::cell::{Cell, RefCell};
+use std::mem::{self, ManuallyDrop};
+use std::sync::Arc;
+
+use symfuse_collectives::{RawCall, group};
+use symfuse_host::{Result, Stream};
+
+use crate::abi::{Handle, Opaque, RawStream, SUCCESS, Status, export, is_error};
+use crate::call::Call;
+use crate::comm::{Comm, Registration, lock};
+use crate::real::real;
+use crate::set_up::{Birth, set_up_all};
+use crate::status::report;
+use crate::tear_down::tear_down_all;
+
+pub struct Taken {
+    pub comm: Arc<Comm>,
+    pub call: Call,
+    pub raw: RawCall,
+}
+
+/// Our part of a call, which follows NCCL's.
+pub enum Sequel {
+    SetUp(Birth),
+    AddWindow(Arc<Comm>, Registration),
+    TearDown(Arc<Comm>),
+}
+
+#[derive(Default)]
+struct Open {
+    taken: Vec<Taken>,
+    /// Each communicator's streams, in all calls.
+    streams: Vec<(Handle, RawStream)>,
+    /// After a call's error, NCCL runs none of a group.
+    error: Option<Status>,
+    sequels: Vec<Sequel>,
+}
+
+// With no destructors, they still serve the program's own.
+thread_local! {
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static OPEN: ManuallyDrop<RefCell<Open>> = ManuallyDrop::default();
+}
+
+export! {
+    fn ncclGroupStart() -> Status = {
+        DEPTH.set(DEPTH.get() + 1);
+        real!(ncclGroupStart())
+    };
+
+    fn ncclGroupEnd() -> Status = end(true, || real!(ncclGroupEnd()));
+    fn ncclGroupSimulateEnd(estimate: Opaque) -> Status = end(false, || real!(ncclGroupSimulateEnd(estimate)));
+}
+
+pub fn is_open() -> bool {
+    DEPTH.get() > 0
+}
+
+fn with_open<R>(change: impl FnOnce(&mut Open) -> R) -> R {
+    OPEN.with(|open| change(&mut open.borrow_mut()))
+}
+
+pub fn hold(taken: Taken) -> Status {
+    with_open(|open| open.taken.push(taken));
+    SUCCESS
+}
+
+/// Tells an open group of a call that moves data, and passes its `status` on.
+pub fn note(comm: Handle, stream: RawStream, status: Status) -> Status {
+    if is_open() {
+        with_open(|open| {
+            open.error = open.error.or(is_error(status).then_some(status));
+            (!open.streams.contains(&(comm, stream))).then(|| open.streams.push((comm, stream)));
+        });
+    }
+    status
+}
+
+/// Runs `sequels` now, or at the end of an open group, and passes the `status` of their call on.
+pub fn follow_with(sequels: impl IntoIterator<Item = Sequel>, status: Status) -> Status {
+    match is_open() {
+        true => with_open(|open| open.sequels.extend(sequels)),
+        false => run_sequels(sequels, status),
+    }
+    status
+}
+
+fn run_sequels(sequels: impl IntoIterator<Item = Sequel>, status: Status) {
+    let (mut births, mut ended) = (Vec::new(), Vec::new());
+    for sequel in sequels {
+        match sequel {
+            Sequel::SetUp(birth) => births.push(birth),
+            Sequel::AddWindow(_, _) if is_error(status) => {}
+            Sequel::AddWindow(comm, registration) => {
+                lock(&comm.windows).pending.push(registration);
+                comm.unless_ended(|_| drop(comm.settled_windows()));
+            }
+            Sequel::TearDown(comm) => ended.push(comm),
+        }
+    }
+    (!ended.is_empty()).then(|| tear_down_all(ended));
+    set_up_all(births, status);
+}
+
+/// A group that is only simulated goes to NCCL whole.
+unsafe fn end(is_run: bool, nccls_end: impl FnOnce() -> Status) -> Status {
+    if DEPTH.replace(DEPTH.get().saturating_sub(1)) != 1 {
+        return nccls_end();
+    }
+    let Open { mut taken, streams, error, sequels } = with_open(mem::take);
+    if !is_run {
+        // SAFETY: see the crate's contract.
+        taken.drain(..).for_each(|taken| _ = unsafe { taken.call.pass_on() });
+    }
+    taken.retain(|_| error.is_none());
+    // SAFETY: see the crate's contract.
+    let (ours, nccls, joined) = unsafe {
+        let ours = join_streams(&taken, &streams).and_then(|()| enqueue(&taken));
+        (ours, nccls_end(), join_streams(&taken, &streams))
+    };
+    drop(taken);
+    run_sequels(sequels, nccls);
+    let ours = error.unwrap_or_else(|| report("ncclGroupEnd", ours.and(joined)));
+    if is_error(nccls) || ours == SUCCESS { nccls } else { ours }
+}
+
+unsafe fn enqueue(taken: &[Taken]) -> Result<()> {
+    group(|group| {
+        taken.iter().filter_map(|taken| Some((taken.comm.rank()?, taken))).try_for_each(
+            |(rank, Taken { call, raw, .. })| {
+                // SAFETY: see the crate's contract.
+                unsafe { group.of(&rank.collectives).on_stream(Some(Stream::from_raw(call.stream as _))).raw(*raw) }
+            },
+        )
+    })
+}
+
+/// NCCL makes a group's calls on one communicator one operation, which is in all of their streams.
+unsafe fn join_streams(taken: &[Taken], streams: &[(Handle, RawStream)]) -> Result<()> {
+    for (index, &(handle, _)) in streams.iter().enumerate() {
+        let own = streams.iter().filter(|entry| entry.0 == handle);
+        let is_first_of_several =
+            own.clone().nth(1).is_some() && streams[..index].iter().all(|entry| entry.0 != handle);
+        if is_first_of_several
+            && let Some(rank) = taken.iter().find(|it| it.call.comm == handle).and_then(|it| it.comm.rank())
+        {
+            // SAFETY: see the crate's contract.
+            rank.comm.join_streams(&Vec::from_iter(own.map(|entry| unsafe { Stream::from_raw(entry.1 as _) })))?;
+        }
+    }
+    Ok(())
+}

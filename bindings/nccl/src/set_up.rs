@@ -1,0 +1,205 @@
+//! Setting symfuse up for a new communicator, on a thread for each rank.
+//!
+//! Our windows belong to a twin, split from the program's communicator. So they outlast an abort of that one, after
+//! which kernels of ours may still be queued, and its order of calls and windows is the program's alone.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use symfuse_collectives::{CollectiveOptions, Collectives};
+use symfuse_host::{Communicator, Error, Probe, Result, World};
+
+use crate::abi::{Config, Handle, IN_PROGRESS, SUCCESS, Status, is_error};
+use crate::comm::{Comm, LeftToNccl, Outcome, Rank, lock};
+use crate::family::{Family, Member};
+use crate::real::{self, real};
+use crate::settings::{self, settings, tell};
+
+const BETWEEN_POLLS: Duration = Duration::from_micros(200);
+const NOT_CREATED: &str = "its creation failed";
+
+/// A rank whose communicator NCCL has begun to create.
+pub struct Birth {
+    pub comm: Arc<Comm>,
+    pub parent: Option<Arc<Comm>>,
+    pub family: Arc<Family>,
+    /// The address at which the program waits for the handle, unless it has that already.
+    pub answer: Option<usize>,
+}
+
+/// `status` is that of the call or the group that began them. It waits for those that NCCL has finished, and the others
+/// go on in the background.
+pub fn set_up_all(births: Vec<Birth>, status: Status) {
+    let start = |birth: Birth| {
+        if is_error(status) {
+            birth.conclude(Outcome::left(None, NOT_CREATED, true));
+            return None;
+        }
+        // SAFETY: NCCL has just handed it out.
+        let is_there =
+            status == SUCCESS && birth.comm.handle() != 0 && unsafe { real::state(birth.comm.handle()) } == SUCCESS;
+        if !is_there {
+            birth.comm.is_in_background.store(true, Ordering::Release);
+            birth.parent.iter().for_each(|parent| lock(&parent.children).push(birth.comm.clone()));
+        }
+        Some(thread::spawn(move || birth.run())).filter(|_| is_there)
+    };
+    Vec::from_iter(births.into_iter().filter_map(start)).into_iter().for_each(|thread| drop(thread.join()));
+}
+
+impl Birth {
+    fn run(self) {
+        // SAFETY: it is live, and the program waits for the set-up.
+        let probe = |handle| real::inside(|| unsafe { Communicator::probe(handle as *mut c_void) });
+        let Some(probed) = self.await_nccl().ok().and_then(|()| self.comm.unless_ended(probe)) else {
+            return self.conclude(Outcome::left(None, NOT_CREATED, true));
+        };
+        self.family.close();
+        let outcome = match probed {
+            Ok(Probe { size: 1, .. }) => Outcome::left(Some(1), "it has one rank", true),
+            Ok(Probe { spans_nodes: true, rank, size, .. }) => {
+                if rank == 0 && settings().is_reproducible {
+                    tell(format_args!(
+                        "SYMFUSE_REPRODUCIBLE does not cover a communicator of {size} ranks that spans nodes"
+                    ));
+                }
+                Outcome::left(Some(size), "its ranks are in several nodes", true)
+            }
+            Ok(Probe { device_api: false, size, .. }) => Outcome::failed(Some(size), &Error::NoDeviceApi),
+            Ok(probe) => {
+                let member = Member { rank: probe.rank, twin: self.split(&probe), comm: self.comm.clone() };
+                self.family
+                    .arrive(member, probe.size)
+                    .inspect(|(members, are_all)| wrap(members, *are_all, probe.size));
+                self.comm.outcome.wait();
+                return self.publish();
+            }
+            Err(error) => Outcome::failed(None, &error),
+        };
+        self.conclude(outcome);
+    }
+
+    /// A parent that has failed can still be shrunk, so its state counts only until the handle is there.
+    fn await_nccl(&self) -> Result<()> {
+        while self.comm.handle() == 0 {
+            match self.parent.as_deref().map(state) {
+                Some(Err(error)) if self.comm.handle() == 0 => return Err(error),
+                _ => thread::sleep(BETWEEN_POLLS),
+            }
+        }
+        await_call(&self.comm, || true)
+    }
+
+    fn split(&self, probe: &Probe) -> Result<Handle> {
+        // Otherwise NCCL would make a context on GPU 0.
+        probe.context.bind_to_thread()?;
+        let (twin, config, [colour, key]) = (&self.comm.twin, Config::SMALLEST, [0, probe.rank as c_int]);
+        // SAFETY: the parent is live, and its table entry outlasts NCCL's work on it.
+        let split =
+            |parent: Handle| unsafe { real!(ncclCommSplit(parent, colour, key, twin.as_ptr(), &raw const config)) };
+        check("ncclCommSplit", self.comm.unless_ended(split).ok_or_else(ended)?)?;
+        await_call(&self.comm, || twin.load(Ordering::Acquire) != 0).map(|()| twin.load(Ordering::Acquire))
+    }
+
+    fn conclude(&self, outcome: Outcome) {
+        self.family.close();
+        let _ = self.comm.outcome.set(outcome);
+        self.publish();
+    }
+
+    /// Hands the program a handle that NCCL has written late. Once it has aborted the parent it wants none, and the
+    /// parent keeps this child, to which NCCL may still write.
+    fn publish(&self) {
+        let hand_over = || {
+            if let (Some(answer), handle @ 1..) = (self.answer, self.comm.handle()) {
+                self.comm.register();
+                // SAFETY: the program keeps the variable until it has the handle.
+                unsafe { AtomicUsize::from_ptr(answer as *mut usize) }.store(handle, Ordering::Release);
+            }
+        };
+        let Some(parent) = &self.parent else { return hand_over() };
+        parent.unless_ended(|_| {
+            hand_over();
+            lock(&parent.children).retain(|child| !Arc::ptr_eq(child, &self.comm));
+        });
+    }
+}
+
+/// Waits until NCCL's work in the background has ended, and its result `is_written`.
+fn await_call(comm: &Comm, is_written: impl Fn() -> bool) -> Result<()> {
+    while state(comm)? == IN_PROGRESS || !is_written() {
+        thread::sleep(BETWEEN_POLLS);
+    }
+    Ok(())
+}
+
+fn state(comm: &Comm) -> Result<Status> {
+    // SAFETY: it has not ended.
+    let state = comm.unless_ended(|handle| unsafe { real::state(handle) }).ok_or_else(ended)?;
+    check("a call in the background", state).map(|()| state)
+}
+
+fn check(call: &str, status: Status) -> Result<()> {
+    if is_error(status) {
+        Err(Error::Unsupported(format!("{call} failed with NCCL's status {status}")))
+    } else {
+        Ok(())
+    }
+}
+
+fn ended() -> Error {
+    Error::Unsupported("the communicator was aborted".to_owned())
+}
+
+/// Gives each of `members` its outcome.
+fn wrap(members: &[Member], are_all: bool, ranks: u32) {
+    let max_blocks = settings::max_blocks().or(members.iter().filter_map(|member| member.comm.max_blocks).min());
+    let options = max_blocks.into_iter().fold(CollectiveOptions::new(), CollectiveOptions::max_blocks);
+    let set_up = move |comm: Communicator| {
+        comm.begin_set_up("ncclCommInit")?.agree("SYMFUSE_REPRODUCIBLE", Ok(settings().is_reproducible.into()))?;
+        Ok(Rank { collectives: Collectives::new(&comm, &options)?, comm })
+    };
+    let twins = members.iter().map(|member| Ok(member.twin.clone()? as *mut c_void)).collect::<Result<Vec<_>>>();
+    // SAFETY: the twins are ours to hand over.
+    let wrapped = twins.and_then(|twins| unsafe {
+        match are_all {
+            true => World::wrap_and(&twins, &settings::options(), set_up),
+            false => Communicator::wrap_and(twins[0], &settings::options(), set_up).map(|rank| vec![rank]),
+        }
+    });
+    let outcomes = match wrapped {
+        Ok(wrapped) => Vec::from_iter(wrapped.into_iter().map(|rank| {
+            // A later load would wait for the GPU, where the program may have a receive that waits for this very call.
+            // If it fails here, it fails again in the call that needs it.
+            let _ = rank.collectives.load_usual();
+            Outcome { ranks: Some(ranks), rank: Ok(rank) }
+        })),
+        Err(error) => Vec::from_iter(members.iter().map(|_| Outcome::failed(Some(ranks), &error))),
+    };
+    for (Member { comm, .. }, outcome) in members.iter().zip(outcomes) {
+        let _ = comm.outcome.set(outcome);
+        comm.is_stopped().then(|| comm.stop());
+    }
+}
+
+impl Outcome {
+    fn left(ranks: Option<u32>, reason: &str, is_exempt: bool) -> Self {
+        Self { ranks, rank: Err(LeftToNccl { reason: reason.to_owned(), is_exempt }) }
+    }
+
+    /// Only GPUs that cannot run our kernels go unmentioned, as nobody can mend those.
+    fn failed(ranks: Option<u32>, error: &Error) -> Self {
+        if matches!(error, Error::NoDeviceApi) {
+            return Self::left(
+                ranks,
+                "its GPUs have no peer access, are older than sm_80, or NCCL's windows are off",
+                false,
+            );
+        }
+        tell(format_args!("a communicator is left to NCCL: {error}"));
+        Self::left(ranks, &error.to_string(), false)
+    }
+}

@@ -1,0 +1,21 @@
+/* What the stand-ins and the program share. */
+
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define say(format, ...) dprintf(1, format "\n", ##__VA_ARGS__)
+
+static inline long setting(const char* name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
+
+enum { success = 0, invalidArgument = 4, inProgress = 7 };
+enum { brokenStream = 666 };
+
+typedef struct Comm* Comm;
+typedef struct { char bytes[128]; } Id;
+typedef struct { size_t size; unsigned magic, version; int blocking, clusterSize, minBlocks, maxBlocks; char* net; } Config;
+typedef struct { int size, rank, stride; } Team;
+
+/* The driver's. The program sets the first once its GPU would be running kernels. */
+extern int isBusy;
+int areKernelsStopped(int gpu);
