@@ -149,6 +149,9 @@ vpath %.cu tests/cpp benches/cpp
 	$(TARGET)/release/symfuse ptx --arch sm_90 --out .tools/ptx >/dev/null
 	$(NVCC) -rdc=true -dlink -Xptxas --split-compile=0 -I.tools/ptx $< .tools/ptx/symfuse_device.ptx
 
+.tools/nccl_loop: benches/cpp/nccl_loop.cpp | $(CUDA_BIN)/ptxas $(NCCL)/lib/libnccl.so.2
+	$(CUDA_BIN)/nvcc -std=c++17 -O2 -I$(NCCL)/include -o $@ $< -L$(CUDA_BIN)/../lib -Xlinker $(NCCL)/lib/libnccl.so.2 -ldl
+
 INFERENCE := benches/cpp/inference
 # With FlashInfer's own flags, and its own copy of CCCL.
 $(FLASHINFER).o: $(addprefix $(INFERENCE)/,flashinfer.cu flashinfer.cuh common.cuh) | $(FLASHINFER) $(CUDA_BIN)/ptxas

@@ -2,9 +2,11 @@
 // both outputs to `compare-nccl-loop`.
 
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 #include <nccl.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdio>
@@ -151,23 +153,25 @@ class Rank {
     return time(point, [&] { CHECK(cudaGraphLaunch(graphs.back(), stream)); });
   }
 
-  // The host's nanoseconds for a call that the library passes on. The ranks take turns, so as not to wait for the
-  // driver's lock, and `calls` must fit a stream's queue unless they are empty.
-  double timeHost(size_t count, int calls) {
-    auto enqueue = [&] { CHECK(ncclAllReduce(plain[0], plain[1], count, ncclInt32, ncclMax, comm, stream)); };
-    enqueue();
-    std::vector<double> samples;
-    for (int round = 0; round < 51; round++) {
+  // The host's nanoseconds for a call that the library passes on, and for the same call made straight to NCCL. The
+  // ranks take turns, so as not to wait for the driver's lock, and `calls` must fit a stream's queue unless they are empty.
+  std::array<double, 2> timeHost(size_t count, int calls) {
+    void* straight = dlsym(dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD), "ncclAllReduce");
+    decltype(&ncclAllReduce) ways[] = {ncclAllReduce, reinterpret_cast<decltype(&ncclAllReduce)>(straight)};
+    auto enqueue = [&](int way) { CHECK(ways[way](plain[0], plain[1], count, ncclInt32, ncclMax, comm, stream)); };
+    enqueue(0);
+    std::vector<double> samples[2];
+    for (int round = 0; round < 202; round++) {
       settle();
       for (int turn = 0; turn < size; turn++, barrier.wait()) {
         if (turn != index) continue;
-        samples.push_back(microsecondsOf([&] {
-          for (int done = 0; done < calls; done++) enqueue();
+        samples[round % 2].push_back(microsecondsOf([&] {
+          for (int done = 0; done < calls; done++) enqueue(round % 2);
         }));
       }
     }
     settle();
-    return median(samples) * 1000 / calls;
+    return {median(samples[0]) * 1000 / calls, median(samples[1]) * 1000 / calls};
   }
 };
 
@@ -180,7 +184,7 @@ void measure(Rank& rank, bool prints) {
   }
   // NCCL's eager calls cost more once a communicator has been captured, so they all come first.
   for (Point& point : points) point.eagerUs = rank.timeEager(point);
-  double emptyNs = rank.timeHost(0, 2000), smallNs = rank.timeHost(256, 50);
+  auto emptyNs = rank.timeHost(0, 2000), smallNs = rank.timeHost(256, 50);
   if (prints) std::puts("# collective   buffers      bytes   eager_us   graph_us");
   for (const Point& point : points) {
     double graphUs = rank.timeGraph(point);
@@ -188,7 +192,8 @@ void measure(Rank& rank, bool prints) {
     const char* buffers = point.inWindows ? "window" : "plain";
     std::printf("%-14s %-7s %10zu %10.2f %10.2f\n", names[point.kind], buffers, point.bytes, point.eagerUs, graphUs);
   }
-  if (prints) std::printf("host_ns empty %.1f\nhost_ns small %.1f\n", emptyNs, smallNs);
+  if (!prints) return;
+  std::printf("host_ns empty %.1f %.1f\nhost_ns small %.1f %.1f\n", emptyNs[0], emptyNs[1], smallNs[0], smallNs[1]);
 }
 
 int main(int argc, char** argv) {

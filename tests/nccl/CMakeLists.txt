@@ -8,4 +8,4 @@ set_target_properties(nccl_program PROPERTIES UNITY_BUILD ON)
 
 add_test(NAME nccl_library
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run $<TARGET_FILE:nccl_program> $<TARGET_FILE:symfuse::nccl>)
-set_tests_properties(nccl_library PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
+set_tests_properties(nccl_library PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1800)

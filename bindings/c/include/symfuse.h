@@ -6,8 +6,8 @@
  *   disagree fail.
  * - Calls enqueue, and leave the current context as it is. They can be captured in a graph. A stream is of the
  *   GPU's primary context, or of a green one.
- * - Give each rank a thread, or put one thread's calls for all its ranks in a group. Outside a group, a call may wait for
- *   its peers' calls if it loads a kernel, is staged in hundreds of pieces, or crosses nodes.
+ * - Give each rank a thread, or put one thread's calls for all its ranks in a group. Outside a group, a call may wait
+ *   for its peers' calls if it loads a kernel, is staged in hundreds of pieces, or crosses nodes.
  * - One rank's calls run in the order in which they are made or replayed, whatever their streams and graphs.
  * - A refused call writes nothing. If all ranks' calls are refused they can go on. Otherwise the others fail.
  * - A call that fails on the GPU sets every bit of its output, which is a NaN. Then it writes the cause to stderr
@@ -252,8 +252,8 @@ symfuseResult_t symfuseCommCreateAll(symfuseComm_t *comms,
                                      const symfuseConfig_t *config);
 
 /**
- * Loads the kernels of the collectives that copy, and of those that reduce `dataType` by `op`. Otherwise the first call
- * that needs a kernel loads it, which waits for the work on the rank's GPU.
+ * Loads the kernels of the collectives that copy, and of those that reduce `dataType` by `op`. Otherwise the first
+ * call that needs a kernel loads it, which waits for the work on the rank's GPU.
  */
 symfuseResult_t symfuseCommLoad(symfuseComm_t comm, symfuseDataType_t dataType, symfuseRedOp_t op);
 

@@ -89,8 +89,8 @@ pub unsafe extern "C" fn symfuseCommCreateAll(
     })
 }
 
-/// Loads the kernels of the collectives that copy, and of those that reduce `dataType` by `op`. Otherwise the first call
-/// that needs a kernel loads it, which waits for the work on the rank's GPU.
+/// Loads the kernels of the collectives that copy, and of those that reduce `dataType` by `op`. Otherwise the first
+/// call that needs a kernel loads it, which waits for the work on the rank's GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symfuseCommLoad(comm: Comm, data_type: DataType, op: RedOp) -> Status {
     report("symfuseCommLoad", || {

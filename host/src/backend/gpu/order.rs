@@ -27,6 +27,8 @@ pub(super) struct Order {
     is_behind: bool,
     /// Whether `stream` has calls that `last_call` does not follow.
     is_ahead: bool,
+    /// The handle of another stream that has waited for `last_call` since that was last recorded.
+    follower: Option<usize>,
     /// The latest captures that have calls.
     captures: VecDeque<Capture>,
     /// Whether the program has captured a call itself.
@@ -45,6 +47,7 @@ impl Order {
             last_call,
             is_behind: false,
             is_ahead: false,
+            follower: None,
             captures: VecDeque::new(),
             may_be_replayed: false,
             own_capture: None,
@@ -81,6 +84,7 @@ impl Order {
                 if self.is_ahead && !Stream::from(&own).is_capturing()? {
                     self.record_own_calls()?;
                 }
+                self.follower = Some(stream.handle() as usize);
                 stream.wait(&self.last_call)
             }
             (None, Some(Stream::Cudarc(_))) => {
@@ -90,7 +94,7 @@ impl Order {
     }
 
     fn record_own_calls(&mut self) -> Result<()> {
-        self.is_ahead = false;
+        (self.is_ahead, self.follower) = (false, None);
         Stream::from(&self.settled_stream()?).record(&self.last_call)
     }
 
@@ -113,7 +117,7 @@ impl Order {
     }
 
     pub fn after(&mut self, other: Option<Stream<'_>>) -> Result<()> {
-        let is_wanted = other.is_some() || self.may_be_replayed;
+        let (is_wanted, follower) = (other.is_some() || self.may_be_replayed, self.follower.take());
         if !is_wanted && self.own_capture.is_none() {
             self.is_ahead = true;
             return Ok(());
@@ -126,6 +130,7 @@ impl Order {
         }
         self.is_behind |= other.is_some();
         // The messages of a group end one after another here, though they ran side by side.
-        stream.wait(&self.last_call).and_then(|()| stream.record(&self.last_call))
+        (follower != Some(stream.handle() as usize)).then(|| stream.wait(&self.last_call)).transpose()?;
+        stream.record(&self.last_call)
     }
 }
