@@ -264,12 +264,20 @@ fn one_thread_drives_its_ranks_in_groups_that_run_whole_or_not_at_all() {
     });
     let mut ranks = ranks.unwrap();
     let handles = Vec::from_iter(ranks.iter_mut().map(|(rank, data)| (&raw mut *rank, data.sym_ptr().local().cast())));
-    let all_hold = |values: [i16; RANKS]| ranks.iter().zip(values).all(|((_, data), it)| data.read().unwrap() == [it; RANKS]);
+    let all_hold =
+        |values: [i16; RANKS]| ranks.iter().zip(values).all(|((_, data), it)| data.read().unwrap() == [it; RANKS]);
     // SAFETY: the ranks and the buffers outlive the calls.
     unsafe {
-        let reduce = |op| Vec::from_iter(handles.iter().map(|&(comm, data)| symfuseAllReduce(data, data, RANKS, INT16, op, comm, null_mut())));
+        let reduce = |op| {
+            Vec::from_iter(
+                handles.iter().map(|&(comm, data)| symfuseAllReduce(data, data, RANKS, INT16, op, comm, null_mut())),
+            )
+        };
         assert_refused(symfuseGroupEnd(), "no open group");
-        assert_eq!((symfuseGroupStart(), reduce(SUM), reduce(9)), (SUCCESS, vec![SUCCESS; RANKS], vec![INVALID_ARGUMENT; RANKS]));
+        assert_eq!(
+            (symfuseGroupStart(), reduce(SUM), reduce(9)),
+            (SUCCESS, vec![SUCCESS; RANKS], vec![INVALID_ARGUMENT; RANKS])
+        );
         assert_refused(symfuseGroupEnd(), "`op` is 9");
         symfuseGroupStart();
         reduce(SUM);

@@ -55,7 +55,13 @@ fn preloaded(case: &str, variables: &[(&str, &str)]) -> Run {
 
 #[test]
 fn it_takes_each_collective_preloaded_or_by_path_and_loads_nothing_late() {
-    let kernels = ["dense_sum_bf16 on 100", "push_copy_u8 on 100", "push_sum_f32 on 100", "ring_copy_u8 on 0", "ring_sum_f32 on 2"];
+    let kernels = [
+        "dense_sum_bf16 on 100",
+        "push_copy_u8 on 100",
+        "push_sum_f32 on 100",
+        "ring_copy_u8 on 0",
+        "ring_sum_f32 on 2",
+    ];
     let expected = kernels.into_iter().chain(["push_copy_u8 on 100"; 3]).map(|launch| format!("symfuse_{launch}"));
     for program in ["linked", "by_path"] {
         let Run { calls, stderr } = run(program, "collectives", &[]);
@@ -67,7 +73,10 @@ fn it_takes_each_collective_preloaded_or_by_path_and_loads_nothing_late() {
 fn the_other_calls_are_passed_on_and_counted_with_their_reasons() {
     let Run { calls, stderr } = preloaded("choices", &[DEBUG]);
     let passed = [101, 102, 103, 104].map(|stream| format!("ncclAllReduce on {stream}"));
-    assert_eq!(calls, [&[TAKEN.to_owned()], &passed[..], &["a config on 105".into(), "ncclAllReduce on 106".into()]].concat());
+    assert_eq!(
+        calls,
+        [&[TAKEN.to_owned()], &passed[..], &["a config on 105".into(), "ncclAllReduce on 106".into()]].concat()
+    );
     assert_eq!(
         stderr,
         "symfuse: ncclAllReduce on 2 ranks: 1 call to NCCL: NCCL is expected to be quicker at this size\n\
@@ -146,7 +155,8 @@ fn windows_are_used_where_nccl_would_use_them() {
 fn a_groups_ranks_take_turns_and_each_stream_keeps_its_order() {
     let kernels = ["push_sum_f32", "push_copy_u8", "push_sum_bf16"].into_iter();
     let ours = kernels.flat_map(|kernel| [100, 200].map(|stream| format!("symfuse_{kernel} on {stream}")));
-    let expected = ["the end".to_owned()].into_iter().chain(ours).chain(["ncclSend on 100".into(), "ncclRecv on 200".into()]);
+    let expected =
+        ["the end".to_owned()].into_iter().chain(ours).chain(["ncclSend on 100".into(), "ncclRecv on 200".into()]);
     assert_eq!(preloaded("groups", &[]).calls, Vec::from_iter(expected));
 }
 
@@ -165,7 +175,10 @@ fn a_group_that_fails_or_is_simulated_runs_nothing() {
 #[test]
 fn a_non_blocking_communicator_is_set_up_in_the_background_and_can_be_aborted_there() {
     assert_eq!(preloaded("non_blocking", &[]).calls, ["status 7", "status 7", TAKEN, "symfuse_push_sum_f32 on 200"]);
-    assert_eq!(preloaded("missing_peer", &[("NEVER_READY", "1")]).calls, ["status 7", "status 7", "abort the program's"]);
+    assert_eq!(
+        preloaded("missing_peer", &[("NEVER_READY", "1")]).calls,
+        ["status 7", "status 7", "abort the program's"]
+    );
 }
 
 #[test]
@@ -200,7 +213,10 @@ fn the_other_functions_are_forwarded() {
 fn by_path_it_finds_nccl_or_says_how() {
     let without_nccl = env::join_paths([&*BUILT, library().parent().unwrap()]).unwrap().into_string().unwrap();
     let [real, own] = [BUILT.join("nccl/libnccl.so.2"), library()].map(|path| path.display().to_string());
-    assert_eq!(run("by_path", "one_call", &[("LD_LIBRARY_PATH", &without_nccl), ("SYMFUSE_NCCL", &real)]).calls, [TAKEN]);
+    assert_eq!(
+        run("by_path", "one_call", &[("LD_LIBRARY_PATH", &without_nccl), ("SYMFUSE_NCCL", &real)]).calls,
+        [TAKEN]
+    );
     assert_eq!(run("by_path", "one_call", &[("SYMFUSE_NCCL", &own)]).calls, [TAKEN]);
     let Run { calls, stderr } = run("by_path", "version", &[("SYMFUSE_NCCL", "/no/libnccl.so.2")]);
     assert!(calls == ["status 2"] && stderr.contains("cannot load NCCL from `/no/libnccl.so.2`"));

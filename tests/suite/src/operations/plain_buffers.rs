@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use symfuse::{Algorithm, Collective, CollectiveOptions, Collectives, Communicator, ElementType, Input, Output, RawCall, ReduceOp, Result, SymBuffer, bf16};
+use symfuse::{
+    Algorithm, Collective, CollectiveOptions, Collectives, Communicator, ElementType, Input, Output, RawCall, ReduceOp,
+    Result, SymBuffer, bf16,
+};
 use symfuse_support::operation::{Combine, Operation};
 use symfuse_support::reference::Scalar;
 
@@ -143,7 +146,8 @@ fn a_window_does_not_pair_with_a_plain_buffer(target: Target) -> Outcome {
 fn a_raw_all_to_all_may_be_in_place(target: Target) -> Outcome {
     target.world(3)?.each(|comm| {
         let (own, value) = (comm.rank() as usize, |rank: usize, index: usize| (rank << 20 | index) as u32);
-        for (algorithm, count) in [Algorithm::OneShot, Algorithm::Ring].into_iter().flat_map(|it| [(it, 7), (it, 3001)]) {
+        for (algorithm, count) in [Algorithm::OneShot, Algorithm::Ring].into_iter().flat_map(|it| [(it, 7), (it, 3001)])
+        {
             let (on, mut data) = (Collectives::new(comm, &small(target, algorithm))?, comm.alloc::<u32>(6 * count)?);
             data.write(&Vec::from_iter((0..6 * count).map(|index| value(own, index))))?;
             let start = if own == 1 { 3 * count } else { 0 };
