@@ -31,7 +31,7 @@ fn request<T: Plain>(
         item_bytes: size_of::<T>(),
         reduction,
         root,
-        is_staged: false,
+        overlap: None,
     }
 }
 

@@ -25,7 +25,8 @@ pub struct RawCall {
     pub scalar: Option<u64>,
     /// Zero if the operation has none.
     pub root: u32,
-    /// Whether to treat the buffers as plain even in a window. An all-to-all within a node may then be in place.
+    /// Whether to treat the buffers as plain even in a window. Within a node, an all-to-all may then be in place, and the
+    /// smaller buffer of an all-gather or a reduce-scatter may be any chunk of the larger.
     pub is_staged: bool,
 }
 
@@ -33,6 +34,18 @@ impl RawCall {
     /// `None` if the operation only copies.
     pub fn reduction(&self) -> Option<Reduction> {
         self.collective.reduces().then_some(Reduction { op: self.op, element: self.element, scalar: self.scalar })
+    }
+
+    /// A push and a ring each load a slice of all chunks before they store that slice.
+    fn overlap(&self) -> Option<i64> {
+        let (offset, bytes) =
+            (self.recv.wrapping_sub(self.send) as i64, self.count.saturating_mul(self.element.bytes()));
+        let is_harmless = match self.collective {
+            Collective::AllToAll => offset == 0,
+            Collective::AllGather | Collective::ReduceScatter => offset.unsigned_abs().is_multiple_of(bytes as u64),
+            _ => false,
+        };
+        (self.is_staged && is_harmless).then_some(offset)
     }
 
     /// Only the size of `T` counts.
@@ -56,8 +69,7 @@ impl Calls<'_, '_> {
     ///
     /// As for [`Input::from_raw`], for the chunks that the operation has on each side.
     pub unsafe fn raw(&self, call: RawCall) -> Result<()> {
-        let (RawCall { collective, count, element, root, is_staged, .. }, ranks) =
-            (call, self.collectives.properties.size);
+        let (RawCall { collective, count, element, root, .. }, ranks) = (call, self.collectives.properties.size);
         let fits = || {
             require!(
                 count.checked_mul(ranks as usize).is_some(),
@@ -75,7 +87,7 @@ impl Calls<'_, '_> {
                 _ => call.buffers::<u64>(ranks),
             }
         });
-        let (item_bytes, reduction) = (element.bytes(), call.reduction());
-        self.submit(Request { collective, buffers, element: Some(element), item_bytes, reduction, root, is_staged })
+        let (item_bytes, reduction, overlap) = (element.bytes(), call.reduction(), call.overlap());
+        self.submit(Request { collective, buffers, element: Some(element), item_bytes, reduction, root, overlap })
     }
 }

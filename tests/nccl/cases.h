@@ -20,6 +20,8 @@ void everyInit(Job& job);
 void grow(Job& job);
 void splitAndShrink(Job& job);
 void nonBlocking(Job& job);
+void initBesideAReceive(Job& job);
+void resetWithoutDestroy(Job& job);
 
 // failures.cpp
 void abortStuckCall(Job& job);

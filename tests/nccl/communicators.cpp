@@ -1,6 +1,7 @@
 // Every way to get a communicator. Each makes another collective, so that the library's counts tell them apart.
 
 #include <algorithm>
+#include <chrono>
 #include <thread>
 
 #include "cases.h"
@@ -129,4 +130,30 @@ void nonBlocking(Job& job) {
 
   job.use(Driver::Threads);
   useAndDestroy(job, job.init(job.size, &config), Broadcast);
+}
+
+// As in a pipeline that creates its communicators on first use. The send comes only after the second one exists.
+void initBesideAReceive(Job& job) {
+  Comm first = job.init(job.size);
+  Calls message = {Call::message(first, 1, 0, 1000)};
+  run(job, message);
+  upload(job, message);
+  auto enqueueOn = [&](int index) {
+    job.each(first, [&](Rank& rank) { CHECK(rank.index == index ? enqueue(rank, message[0]) : ncclSuccess); });
+  };
+  enqueueOn(0);
+  Comm second = job.init(job.size);
+  enqueueOn(1);
+  download(job, message);
+  verify(job, message);
+  useAndDestroy(job, second, AllReduce);
+  job.destroy(first);
+}
+
+void resetWithoutDestroy(Job& job) {
+  Comm world = job.init(job.size);
+  run(job, {Call(world, AllReduce, 1000)});
+  step("cudaDeviceReset");
+  CHECK(cudaDeviceReset());
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));
 }

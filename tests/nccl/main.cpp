@@ -32,6 +32,8 @@ int main(int argc, char** argv) {
       {"split_forked", {splitAndShrink, Driver::Processes}},
       {"nonblocking", {nonBlocking, Driver::Group}},
       {"nonblocking_forked", {nonBlocking, Driver::Processes}},
+      {"pending", {initBesideAReceive, Driver::Processes}},
+      {"reset", {resetWithoutDestroy, Driver::Group}},
       {"abort", {abortStuckCall, Driver::Threads}},
       {"timeout", {missingRank, Driver::Threads}},
       {"mismatch", {ranksThatDisagree, Driver::Threads}},

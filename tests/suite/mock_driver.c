@@ -20,14 +20,14 @@ static int setting(const char* name, int otherwise) { return getenv(name) ? atoi
 
 DOES_NOTHING(cuInit) DOES_NOTHING(cuDevicePrimaryCtxRelease_v2) DOES_NOTHING(cuThreadExchangeStreamCaptureMode)
 DOES_NOTHING(cuStreamSynchronize) DOES_NOTHING(cuStreamDestroy_v2) DOES_NOTHING(cuEventDestroy_v2)
-DOES_NOTHING(cuMemFreeHost) DOES_NOTHING(cuMemFree_v2) DOES_NOTHING(cuMemcpyHtoDAsync_v2) DOES_NOTHING(cuModuleUnload)
-DOES_NOTHING(cuModuleGetGlobal_v2)
+DOES_NOTHING(cuMemHostUnregister) DOES_NOTHING(cuMemFree_v2) DOES_NOTHING(cuMemcpyHtoDAsync_v2) DOES_NOTHING(cuModuleUnload)
+DOES_NOTHING(cuModuleGetGlobal_v2) DOES_NOTHING(cuMemHostRegister_v2) DOES_NOTHING(cuMemHostGetDevicePointer_v2)
 GIVES(cuDriverGetVersion, int, setting("DRIVER", 13000)) GIVES(cuDeviceGetCount, int, 3) GIVES(cuDeviceGet, int, argument)
 GIVES(cuDeviceGetName, char, 0) GIVES(cuDeviceTotalMem_v2, size_t, 1 << 30) GIVES(cuFuncGetAttribute, int, 512)
 GIVES(cuCtxGetLimit, size_t, 1024)
 GIVES(cuDevicePrimaryCtxRetain, intptr_t, argument + 1) GIVES(cuCtxGetCurrent, intptr_t, current)
 GIVES(cuStreamCreate, intptr_t, 16) GIVES(cuEventCreate, intptr_t, 16) GIVES(cuModuleGetFunction, intptr_t, 16)
-GIVES(cuMemHostAlloc, void*, malloc(argument)) GIVES(cuMemAlloc_v2, void*, malloc(argument))
+GIVES(cuMemAlloc_v2, void*, malloc(argument))
 
 int cuDeviceGetAttribute(int* value, int attribute) {
   enum { multiprocessors = 16, major = 75 };

@@ -81,7 +81,9 @@ fn describe(call: &Call, comm: &Comm, rank: &Rank, must_take: bool) -> Result<Ra
 
 /// Whether NCCL's own kernels for windows would take it. Those need all ranks to pass the same parts of the same windows.
 fn is_in_windows(raw: &RawCall, bytes: usize, comm: &Comm, rank: &Rank) -> bool {
-    matches!(raw.collective, Collective::AllReduce | Collective::AllGather | Collective::ReduceScatter) && {
+    let has_such_kernels =
+        matches!(raw.collective, Collective::AllReduce | Collective::AllGather | Collective::ReduceScatter);
+    has_such_kernels && raw.op == ReduceOp::Sum && {
         let (windows, chunks) = (comm.settled_windows(), raw.collective.chunks(rank.comm.size()));
         [raw.send, raw.recv].into_iter().zip(chunks).all(|(start, chunks)| {
             let end = start.saturating_add((bytes as u64).saturating_mul(chunks.into()));

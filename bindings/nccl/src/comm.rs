@@ -57,13 +57,16 @@ pub struct Comm {
     /// NCCL writes these two, perhaps after its call has returned. The second is that of our own communicator.
     pub handle: AtomicUsize,
     pub twin: AtomicUsize,
-    /// That of its [family](crate::family).
+    /// These two are its [family](crate::family::Family)'s.
     pub lineage: u64,
+    is_given_up: Arc<AtomicBool>,
     pub max_blocks: Option<u32>,
     pub splits: AtomicU32,
     pub outcome: OnceLock<Outcome>,
     /// Whether its set-up goes on in the background.
     pub is_in_background: AtomicBool,
+    /// Whether a finalize waits there for our kernels.
+    pub is_flushing: AtomicBool,
     /// Those that are being made from it in the background.
     pub children: Mutex<Vec<Arc<Comm>>>,
     /// Whether the program has ended its collectives, by a revoke or a shrink that aborts.
@@ -76,8 +79,8 @@ pub struct Comm {
 }
 
 impl Comm {
-    pub fn new(lineage: u64, max_blocks: Option<u32>) -> Arc<Self> {
-        Arc::new(Self { lineage, max_blocks, ..Self::default() })
+    pub fn new(lineage: u64, is_given_up: Arc<AtomicBool>, max_blocks: Option<u32>) -> Arc<Self> {
+        Arc::new(Self { lineage, is_given_up, max_blocks, ..Self::default() })
     }
 
     pub fn find(handle: Handle) -> Option<Arc<Self>> {
@@ -106,9 +109,10 @@ impl Comm {
         (!*is_ended).then(|| call(self.handle()))
     }
 
+    /// Whether our part of a non-blocking call has yet to end.
     pub fn is_busy(&self) -> bool {
-        self.is_in_background.load(Ordering::Acquire) && self.outcome.get().is_none()
-            || !lock(&self.children).is_empty()
+        let is_setting_up = self.is_in_background.load(Ordering::Acquire) && self.outcome.get().is_none();
+        is_setting_up || self.is_flushing.load(Ordering::Acquire) || !lock(&self.children).is_empty()
     }
 
     pub fn ranks(&self) -> Option<u32> {
@@ -120,10 +124,15 @@ impl Comm {
         self.outcome.get()?.rank.as_ref().ok()
     }
 
-    /// Ends our kernels' waits.
+    /// Ends our kernels' waits, and any set-up of it or of its children.
     pub fn stop(&self) {
         self.is_stopped.store(true, Ordering::Release);
-        self.rank().inspect(|rank| rank.comm.abort());
+        match self.outcome.get() {
+            Some(Outcome { rank: Ok(rank), .. }) => rank.comm.abort(),
+            Some(_) => {}
+            None => self.is_given_up.store(true, Ordering::Relaxed),
+        }
+        lock(&self.children).iter().for_each(|child| child.stop());
     }
 
     pub fn is_stopped(&self) -> bool {

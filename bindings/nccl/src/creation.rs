@@ -43,7 +43,10 @@ export! {
     fn ncclCommShrink(
         comm: Handle, excluded: *const c_int, count: c_int, new: *mut Handle, config: *const Config, flags: c_int
     ) -> Status = {
-        let parent = Comm::find(comm).inspect(|parent| if flags & SHRINK_ABORT != 0 { parent.stop() });
+        let parent = Comm::find(comm);
+        if let Some(parent) = parent.as_ref().filter(|_| flags & SHRINK_ABORT != 0) {
+            parent.stop();
+        }
         let origin = parent.as_ref().filter(|_| count > 0 && !excluded.is_null()).map(|parent| {
             let mut excluded = slice::from_raw_parts(excluded, count as usize).to_vec();
             excluded.sort_unstable();
@@ -77,12 +80,14 @@ unsafe fn create(
         None => parent.as_ref().and_then(|parent| parent.max_blocks),
     };
     let family = Family::join(origin, 1);
-    let comm = Comm::new(family.lineage, max_blocks);
+    let comm = family.new_rank(max_blocks);
     let status = call(comm.handle.as_ptr());
     let handle = comm.handle();
     // SAFETY: see the crate's contract.
     unsafe { new.write(handle) };
-    (handle != 0).then(|| comm.register());
+    if handle != 0 {
+        comm.register();
+    }
     let answer = (handle == 0).then_some(new as usize);
     group::follow_with([Sequel::SetUp(Birth { comm, parent, family, answer })], status)
 }
@@ -99,7 +104,7 @@ unsafe fn init_all(new: *mut Handle, ranks: c_int, devices: Opaque) -> Status {
     let family = Family::join(None, ranks.unsigned_abs());
     // SAFETY: NCCL has written that many.
     let births = unsafe { slice::from_raw_parts(new, ranks as usize) }.iter().map(|&handle| {
-        let comm = Comm::new(family.lineage, None);
+        let comm = family.new_rank(None);
         comm.handle.store(handle, Ordering::Release);
         comm.register();
         Sequel::SetUp(Birth { comm, parent: None, family: family.clone(), answer: None })

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use crate::abi::{Handle, IN_PROGRESS, SUCCESS, Status, export};
+use crate::abi::{Handle, IN_PROGRESS, SUCCESS, Status, export, is_error};
 use crate::comm::{Comm, lock};
 use crate::group::{self, Sequel};
 use crate::real::{self, real};
@@ -16,25 +16,21 @@ export! {
     fn ncclCommAbort(comm: Handle) -> Status = abort(comm);
 
     fn ncclCommRevoke(comm: Handle, flags: c_int) -> Status = {
-        Comm::find(comm).inspect(|comm| comm.stop());
+        Comm::find(comm).iter().for_each(|comm| comm.stop());
         real!(ncclCommRevoke(comm, flags))
     };
 
-    // A non-blocking communicator's returns at once, and its destroy then waits for our kernels.
-    fn ncclCommFinalize(comm: Handle) -> Status = match (real!(ncclCommFinalize(comm)), Comm::find(comm)) {
-        (SUCCESS, Some(comm)) if !group::is_open() && real::state(comm.handle()) == SUCCESS => {
-            report("ncclCommFinalize", await_calls(&comm))
-        }
-        (status, _) => status,
-    };
+    fn ncclCommFinalize(comm: Handle) -> Status =
+        group::follow_with(Comm::find(comm).map(Sequel::Flush), real!(ncclCommFinalize(comm)));
 }
 
 unsafe fn async_error(handle: Handle, state: *mut Status) -> Status {
     let comm = (!real::is_caller() && !state.is_null()).then(|| Comm::find(handle)).flatten();
     // SAFETY: see the crate's contract.
     unsafe {
-        if comm.as_ref().is_some_and(|comm| comm.is_busy()) {
-            state.write(IN_PROGRESS);
+        if let Some(comm) = comm.as_ref().filter(|comm| comm.is_busy()) {
+            let nccls = comm.unless_ended(|handle| real::state(handle));
+            state.write(nccls.filter(|&nccls| is_error(nccls)).unwrap_or(IN_PROGRESS));
             return SUCCESS;
         }
         let status = real!(ncclCommGetAsyncError(handle, state));

@@ -4,7 +4,7 @@
 //! arguments of their calls: NCCL finishes no rank before all have begun.
 
 use std::mem;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use symfuse_host::Result;
@@ -29,6 +29,8 @@ pub struct Member {
 
 pub struct Family {
     pub lineage: u64,
+    /// Set once a rank is aborted before its set-up has ended. That ends the others' too.
+    pub is_given_up: Arc<AtomicBool>,
     origin: Option<Origin>,
     size: Mutex<u32>,
     arrived: Mutex<Vec<Member>>,
@@ -43,11 +45,16 @@ impl Family {
         let mut forming = lock(&FORMING);
         let known = forming.iter().find(|family| origin.is_some() && family.origin == origin).cloned();
         let family = known.unwrap_or_else(|| {
-            let lineage = LINEAGES.fetch_add(1, Ordering::Relaxed);
-            forming.push_mut(Arc::new(Self { lineage, origin, size: Mutex::new(0), arrived: Mutex::default() })).clone()
+            let (lineage, (is_given_up, size, arrived)) =
+                (LINEAGES.fetch_add(1, Ordering::Relaxed), Default::default());
+            forming.push_mut(Arc::new(Self { lineage, is_given_up, origin, size, arrived })).clone()
         });
         *lock(&family.size) += ranks;
         family
+    }
+
+    pub fn new_rank(&self, max_blocks: Option<u32>) -> Arc<Comm> {
+        Comm::new(self.lineage, self.is_given_up.clone(), max_blocks)
     }
 
     /// A later call with the same origin starts another.

@@ -4,6 +4,7 @@
 //! ahead of its sends and receives, and promises no order among them.
 
 use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ use crate::comm::{Comm, Registration, lock};
 use crate::real::real;
 use crate::set_up::{Birth, set_up_all};
 use crate::status::report;
-use crate::tear_down::tear_down_all;
+use crate::tear_down::{flush, tear_down_all};
 
 pub struct Taken {
     pub comm: Arc<Comm>,
@@ -28,6 +29,7 @@ pub struct Taken {
 pub enum Sequel {
     SetUp(Birth),
     AddWindow(Arc<Comm>, Registration),
+    Flush(Arc<Comm>),
     TearDown(Arc<Comm>),
 }
 
@@ -35,7 +37,7 @@ pub enum Sequel {
 struct Open {
     taken: Vec<Taken>,
     /// Each communicator's streams, in all calls.
-    streams: Vec<(Handle, RawStream)>,
+    streams: BTreeMap<Handle, BTreeSet<RawStream>>,
     /// After a call's error, NCCL runs none of a group.
     error: Option<Status>,
     sequels: Vec<Sequel>,
@@ -75,7 +77,7 @@ pub fn note(comm: Handle, stream: RawStream, status: Status) -> Status {
     if is_open() {
         with_open(|open| {
             open.error = open.error.or(is_error(status).then_some(status));
-            (!open.streams.contains(&(comm, stream))).then(|| open.streams.push((comm, stream)));
+            open.streams.entry(comm).or_default().insert(stream);
         });
     }
     status
@@ -95,15 +97,18 @@ fn run_sequels(sequels: impl IntoIterator<Item = Sequel>, status: Status) {
     for sequel in sequels {
         match sequel {
             Sequel::SetUp(birth) => births.push(birth),
-            Sequel::AddWindow(_, _) if is_error(status) => {}
+            Sequel::AddWindow(..) | Sequel::Flush(_) if is_error(status) => {}
             Sequel::AddWindow(comm, registration) => {
                 lock(&comm.windows).pending.push(registration);
                 comm.unless_ended(|_| drop(comm.settled_windows()));
             }
+            Sequel::Flush(comm) => flush(comm, status),
             Sequel::TearDown(comm) => ended.push(comm),
         }
     }
-    (!ended.is_empty()).then(|| tear_down_all(ended));
+    if !ended.is_empty() {
+        tear_down_all(ended);
+    }
     set_up_all(births, status);
 }
 
@@ -115,42 +120,40 @@ unsafe fn end(is_run: bool, nccls_end: impl FnOnce() -> Status) -> Status {
     let Open { mut taken, streams, error, sequels } = with_open(mem::take);
     if !is_run {
         // SAFETY: see the crate's contract.
-        taken.drain(..).for_each(|taken| _ = unsafe { taken.call.pass_on() });
+        taken.iter().for_each(|taken| _ = unsafe { taken.call.pass_on() });
     }
-    taken.retain(|_| error.is_none());
+    if !is_run || error.is_some() {
+        taken.clear();
+    }
     // SAFETY: see the crate's contract.
-    let (ours, nccls, joined) = unsafe {
-        let ours = join_streams(&taken, &streams).and_then(|()| enqueue(&taken));
-        (ours, nccls_end(), join_streams(&taken, &streams))
-    };
+    let join = || unsafe { join_streams(&taken, &streams) };
+    // SAFETY: as above.
+    let enqueued = join().and_then(|()| unsafe { enqueue(&taken) });
+    let nccls = nccls_end();
+    let ours = error.unwrap_or_else(|| report("ncclGroupEnd", enqueued.and(join())));
+    // A teardown waits until nothing else holds its communicator.
     drop(taken);
     run_sequels(sequels, nccls);
-    let ours = error.unwrap_or_else(|| report("ncclGroupEnd", ours.and(joined)));
     if is_error(nccls) || ours == SUCCESS { nccls } else { ours }
 }
 
 unsafe fn enqueue(taken: &[Taken]) -> Result<()> {
     group(|group| {
-        taken.iter().filter_map(|taken| Some((taken.comm.rank()?, taken))).try_for_each(
-            |(rank, Taken { call, raw, .. })| {
-                // SAFETY: see the crate's contract.
-                unsafe { group.of(&rank.collectives).on_stream(Some(Stream::from_raw(call.stream as _))).raw(*raw) }
-            },
-        )
+        for Taken { comm, call, raw } in taken {
+            let Some(rank) = comm.rank() else { continue };
+            // SAFETY: see the crate's contract.
+            unsafe { group.of(&rank.collectives).on_stream(Some(Stream::from_raw(call.stream as _))).raw(*raw) }?;
+        }
+        Ok(())
     })
 }
 
 /// NCCL makes a group's calls on one communicator one operation, which is in all of their streams.
-unsafe fn join_streams(taken: &[Taken], streams: &[(Handle, RawStream)]) -> Result<()> {
-    for (index, &(handle, _)) in streams.iter().enumerate() {
-        let own = streams.iter().filter(|entry| entry.0 == handle);
-        let is_first_of_several =
-            own.clone().nth(1).is_some() && streams[..index].iter().all(|entry| entry.0 != handle);
-        if is_first_of_several
-            && let Some(rank) = taken.iter().find(|it| it.call.comm == handle).and_then(|it| it.comm.rank())
-        {
+unsafe fn join_streams(taken: &[Taken], streams: &BTreeMap<Handle, BTreeSet<RawStream>>) -> Result<()> {
+    for (&handle, own) in streams.iter().filter(|(_, own)| own.len() > 1) {
+        if let Some(rank) = taken.iter().find(|taken| taken.call.comm == handle).and_then(|taken| taken.comm.rank()) {
             // SAFETY: see the crate's contract.
-            rank.comm.join_streams(&Vec::from_iter(own.map(|entry| unsafe { Stream::from_raw(entry.1 as _) })))?;
+            rank.comm.join_streams(&Vec::from_iter(own.iter().map(|&raw| unsafe { Stream::from_raw(raw as _) })))?;
         }
     }
     Ok(())

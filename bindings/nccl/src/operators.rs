@@ -20,7 +20,9 @@ export! {
     };
 
     fn ncclRedOpDestroy(op: c_int, comm: Handle) -> Status = {
-        Comm::find(comm).map(|comm| lock(&comm.scalars).remove(&op));
+        if let Some(comm) = Comm::find(comm) {
+            lock(&comm.scalars).remove(&op);
+        }
         real!(ncclRedOpDestroy(op, comm))
     };
 }

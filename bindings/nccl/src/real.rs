@@ -58,7 +58,7 @@ pub unsafe fn state(comm: Handle) -> Status {
 
 pub fn address_of(name: &str) -> Result<usize, Status> {
     static LIBRARY: OnceLock<Option<usize>> = OnceLock::new();
-    let library = LIBRARY.get_or_init(find).ok_or(SYSTEM_ERROR)?;
+    let library = LIBRARY.get_or_init(|| find().map(|library| library as usize)).ok_or(SYSTEM_ERROR)?;
     // SAFETY: the handle stays open.
     let address = unsafe { libc::dlsym(library as *mut c_void, CString::new(name).unwrap_or_default().as_ptr()) };
     if address.is_null() {
@@ -69,25 +69,25 @@ pub fn address_of(name: &str) -> Result<usize, Status> {
 }
 
 /// The NCCL that the program has, as a library of its own or within another. Otherwise it has opened us in NCCL's place.
-fn find() -> Option<usize> {
-    let named =
-        env::var_os("SYMFUSE_NCCL").filter(|path| !path.is_empty()).and_then(|path| CString::new(path.into_vec()).ok());
+fn find() -> Option<*mut c_void> {
     // SAFETY: the user vouches that these files are NCCL, or this library.
     let open =
         |path: &CStr, flags| Some(unsafe { libc::dlopen(path.as_ptr(), RTLD_NOW | flags) }).filter(|it| !it.is_null());
-    let found = open(SONAME, RTLD_NOLOAD).filter(is_nccl).or(Some(RTLD_NEXT).filter(is_nccl)).or_else(|| {
-        // A Rust program names us there.
-        let is_other = |library: &Option<*mut c_void>| library.as_ref().is_none_or(is_nccl);
-        named.as_deref().map(|path| open(path, 0)).filter(is_other).unwrap_or_else(|| open(SONAME, 0).filter(is_nccl))
-    });
-    if found.is_none() {
-        let file = named.as_deref().unwrap_or(SONAME).to_string_lossy();
-        tell(format_args!(
-            "cannot load NCCL from `{file}`; put the folder of the real libnccl.so.2 on LD_LIBRARY_PATH, or name that file \
-             in SYMFUSE_NCCL"
-        ));
+    if let Some(loaded) = open(SONAME, RTLD_NOLOAD).into_iter().chain([RTLD_NEXT]).find(is_nccl) {
+        return Some(loaded);
     }
-    found.map(|library| library as usize)
+    let named = CString::new(env::var_os("SYMFUSE_NCCL").unwrap_or_default().into_vec()).unwrap_or_default();
+    // A Rust program names us there.
+    let is_other = !named.is_empty() && open(&named, RTLD_NOLOAD).as_ref().is_none_or(is_nccl);
+    let file = if is_other { &named } else { SONAME };
+    open(file, 0).filter(is_nccl).or_else(|| {
+        tell(format_args!(
+            "cannot load NCCL from `{}`; put the folder of the real libnccl.so.2 on LD_LIBRARY_PATH, or name that file in \
+             SYMFUSE_NCCL",
+            file.to_string_lossy()
+        ));
+        None
+    })
 }
 
 /// Whether it has NCCL's functions, and they are not ours.

@@ -19,6 +19,7 @@ use crate::real::{self, real};
 use crate::settings::{self, settings, tell};
 
 const BETWEEN_POLLS: Duration = Duration::from_micros(200);
+const NO_KERNELS: &str = "its GPUs have no peer access, are older than sm_80, or NCCL's windows are off";
 const NOT_CREATED: &str = "its creation failed";
 
 /// A rank whose communicator NCCL has begun to create.
@@ -33,21 +34,23 @@ pub struct Birth {
 /// `status` is that of the call or the group that began them. It waits for those that NCCL has finished, and the others
 /// go on in the background.
 pub fn set_up_all(births: Vec<Birth>, status: Status) {
-    let start = |birth: Birth| {
+    // All start before the first is waited for, as they wait for each other.
+    let mut awaited = Vec::new();
+    for birth in births {
+        let handle = birth.comm.handle();
+        // SAFETY: NCCL has just handed it out.
+        let is_finished = status == SUCCESS && handle != 0 && unsafe { real::state(handle) } == SUCCESS;
         if is_error(status) {
             birth.conclude(Outcome::left(None, NOT_CREATED, true));
-            return None;
-        }
-        // SAFETY: NCCL has just handed it out.
-        let is_there =
-            status == SUCCESS && birth.comm.handle() != 0 && unsafe { real::state(birth.comm.handle()) } == SUCCESS;
-        if !is_there {
+        } else if is_finished {
+            awaited.push(thread::spawn(move || birth.run()));
+        } else {
             birth.comm.is_in_background.store(true, Ordering::Release);
             birth.parent.iter().for_each(|parent| lock(&parent.children).push(birth.comm.clone()));
+            thread::spawn(move || birth.run());
         }
-        Some(thread::spawn(move || birth.run())).filter(|_| is_there)
-    };
-    Vec::from_iter(births.into_iter().filter_map(start)).into_iter().for_each(|thread| drop(thread.join()));
+    }
+    awaited.into_iter().for_each(|thread| drop(thread.join()));
 }
 
 impl Birth {
@@ -71,11 +74,14 @@ impl Birth {
             Ok(Probe { device_api: false, size, .. }) => Outcome::failed(Some(size), &Error::NoDeviceApi),
             Ok(probe) => {
                 let member = Member { rank: probe.rank, twin: self.split(&probe), comm: self.comm.clone() };
-                self.family
-                    .arrive(member, probe.size)
-                    .inspect(|(members, are_all)| wrap(members, *are_all, probe.size));
-                self.comm.outcome.wait();
-                return self.publish();
+                if let Some((members, are_all)) = self.family.arrive(member, probe.size) {
+                    wrap(&members, are_all, probe.size, &self.family);
+                }
+                while self.comm.outcome.get().is_none() && !self.family.is_given_up.load(Ordering::Relaxed) {
+                    thread::sleep(BETWEEN_POLLS);
+                }
+                // Unless its family has given up, it has its outcome already.
+                Outcome::left(Some(probe.size), NOT_CREATED, true)
             }
             Err(error) => Outcome::failed(None, &error),
         };
@@ -155,8 +161,9 @@ fn ended() -> Error {
 }
 
 /// Gives each of `members` its outcome.
-fn wrap(members: &[Member], are_all: bool, ranks: u32) {
+fn wrap(members: &[Member], are_all: bool, ranks: u32, family: &Family) {
     let max_blocks = settings::max_blocks().or(members.iter().filter_map(|member| member.comm.max_blocks).min());
+    let host_options = settings::options(family.is_given_up.clone());
     let options = max_blocks.into_iter().fold(CollectiveOptions::new(), CollectiveOptions::max_blocks);
     let set_up = move |comm: Communicator| {
         comm.begin_set_up("ncclCommInit")?.agree("SYMFUSE_REPRODUCIBLE", Ok(settings().is_reproducible.into()))?;
@@ -166,8 +173,8 @@ fn wrap(members: &[Member], are_all: bool, ranks: u32) {
     // SAFETY: the twins are ours to hand over.
     let wrapped = twins.and_then(|twins| unsafe {
         match are_all {
-            true => World::wrap_and(&twins, &settings::options(), set_up),
-            false => Communicator::wrap_and(twins[0], &settings::options(), set_up).map(|rank| vec![rank]),
+            true => World::wrap_and(&twins, &host_options, set_up),
+            false => Communicator::wrap_and(twins[0], &host_options, set_up).map(|rank| vec![rank]),
         }
     });
     let outcomes = match wrapped {
@@ -181,7 +188,6 @@ fn wrap(members: &[Member], are_all: bool, ranks: u32) {
     };
     for (Member { comm, .. }, outcome) in members.iter().zip(outcomes) {
         let _ = comm.outcome.set(outcome);
-        comm.is_stopped().then(|| comm.stop());
     }
 }
 
@@ -190,16 +196,15 @@ impl Outcome {
         Self { ranks, rank: Err(LeftToNccl { reason: reason.to_owned(), is_exempt }) }
     }
 
-    /// Only GPUs that cannot run our kernels go unmentioned, as nobody can mend those.
+    /// It is told, unless there is nothing to mend.
     fn failed(ranks: Option<u32>, error: &Error) -> Self {
-        if matches!(error, Error::NoDeviceApi) {
-            return Self::left(
-                ranks,
-                "its GPUs have no peer access, are older than sm_80, or NCCL's windows are off",
-                false,
-            );
+        match error {
+            Error::NoDeviceApi => Self::left(ranks, NO_KERNELS, false),
+            Error::Aborted { .. } => Self::left(ranks, NOT_CREATED, true),
+            _ => {
+                tell(format_args!("a communicator is left to NCCL: {error}"));
+                Self::left(ranks, &error.to_string(), false)
+            }
         }
-        tell(format_args!("a communicator is left to NCCL: {error}"));
-        Self::left(ranks, &error.to_string(), false)
     }
 }

@@ -1,7 +1,8 @@
 //! The environment's variables, and standard error.
 
 use std::io::{self, Write};
-use std::sync::LazyLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use std::{env, fmt};
 
@@ -26,9 +27,10 @@ pub fn settings() -> Settings {
     SETTINGS.as_ref().copied().unwrap_or_default()
 }
 
-/// NCCL asks nothing of a pointer, and has no deadline.
-pub fn options() -> Options {
-    let options = Options::new().owns_nccl(true).check_pointers(false).overtake_nccl_groups(true);
+/// Like NCCL, it has no deadline by default.
+pub fn options(abort_switch: Arc<AtomicBool>) -> Options {
+    // SAFETY: we make only the collectives' raw calls.
+    let options = unsafe { Options::new().in_place_of_nccl(abort_switch) };
     if variable("SYMFUSE_TIMEOUT").is_empty() { options.timeout(Duration::MAX) } else { options }
 }
 

@@ -19,7 +19,9 @@ export! {
     };
 
     fn ncclCommWindowDeregister(comm: Handle, window: u64) -> Status = {
-        (!real::is_caller()).then(|| Comm::find(comm)).flatten().inspect(|comm| comm.remove_window(window));
+        if !real::is_caller() && let Some(comm) = Comm::find(comm) {
+            comm.remove_window(window);
+        }
         real!(ncclCommWindowDeregister(comm, window))
     };
 }

@@ -24,14 +24,14 @@ pub struct Request<'a> {
     pub item_bytes: usize,
     pub reduction: Option<Reduction>,
     pub root: u32,
-    /// Whether no peer uses its buffers where they are.
-    pub is_staged: bool,
+    /// How far `recv` starts after `send`, if our kernels can take that in place of the usual in-place layout.
+    pub overlap: Option<i64>,
 }
 
 impl<'a> Request<'a> {
     /// Checks all but the addresses, and plans the call.
     pub fn schedule(self, on: &'a Collectives, stream: Option<Stream<'a>>) -> Result<(Schedule, Call<'a, 2>)> {
-        let Self { collective, buffers, element, item_bytes, reduction, root, is_staged } = self;
+        let Self { collective, buffers, element, item_bytes, reduction, root, overlap } = self;
         let (own, ranks) = (on.properties.rank, on.properties.size);
         require!(root < ranks, "`root` is {root} and there are {ranks} ranks, numbered from 0");
         let (chunks, [is_loaded, is_stored]) = (collective.chunks(ranks), collective.shared_sides());
@@ -62,9 +62,9 @@ impl<'a> Request<'a> {
             (false, _) => [send, recv],
         };
         let mut call = on.executor.call(signature, buffers).on(stream);
-        // A push and a ring each load a slice of all chunks before they store that slice.
-        if collective != Collective::AllToAll || is_staged && on.lsa_for(collective).is_some() {
-            call = call.in_place_at(offsets[1].wrapping_sub(offsets[0]) as i64);
+        let usual = (collective != Collective::AllToAll).then_some(offsets[1].wrapping_sub(offsets[0]) as i64);
+        if let Some(offset) = overlap.filter(|_| !on.uses_nccl()).or(usual) {
+            call = call.in_place_at(offset);
         }
         Ok((schedule, if on.lsa_for(collective).is_some() { call } else { call.left_to_nccl() }))
     }

@@ -30,8 +30,8 @@ impl Communicator {
     }
 
     /// Becomes the rank that the `ncclComm_t` is, and waits for the other ranks, which are other
-    /// processes or threads with other GPUs. symfuse never aborts or destroys that communicator, unless it
-    /// [owns it](Options::owns_nccl).
+    /// processes or threads with other GPUs. symfuse never aborts or destroys that communicator, unless it is
+    /// [in place of NCCL](Options::in_place_of_nccl).
     ///
     /// # Errors
     ///

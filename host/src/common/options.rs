@@ -2,6 +2,8 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use crate::require;
@@ -19,9 +21,8 @@ pub struct Options {
     pub(crate) nccl_library: Option<PathBuf>,
     ranks_per_node: Option<u32>,
     pub(crate) is_fatal: bool,
-    pub(crate) owns_nccl: bool,
-    pub(crate) checks_pointers: bool,
-    pub(crate) overtakes_nccl_groups: bool,
+    /// Set for a rank in place of NCCL.
+    pub(crate) abort_switch: Option<Arc<AtomicBool>>,
     pub(crate) checks_races: bool,
     seed: Option<u64>,
 }
@@ -34,9 +35,7 @@ impl Options {
             nccl_library: None,
             ranks_per_node: None,
             is_fatal: false,
-            owns_nccl: false,
-            checks_pointers: true,
-            overtakes_nccl_groups: false,
+            abort_switch: None,
             checks_races: true,
             seed: None,
         }
@@ -68,23 +67,24 @@ impl Options {
         Self { is_fatal, ..self }
     }
 
-    /// Whether [`wrap`](crate::Communicator::wrap) takes its communicator over, and ends it with the rank.
-    /// [`add_window`](crate::Communicator::add_window) then takes the windows of any that has the same ranks, such as the
-    /// one that it was split from.
-    pub fn owns_nccl(self, owns_nccl: bool) -> Self {
-        Self { owns_nccl, ..self }
+    /// For a library that [wraps](crate::Communicator::wrap) a communicator to make a program's calls in NCCL's place.
+    ///
+    /// - The rank takes the communicator over, and ends it. [`add_window`](crate::Communicator::add_window) takes the
+    ///   windows of any that has the same ranks, such as the one that it was split from.
+    /// - A raw buffer may be any memory that the GPU can reach, and a wrong address ends the CUDA context.
+    /// - A call between `ncclGroupStart` and `ncclGroupEnd` is enqueued at once, rather than refused.
+    /// - Set-up and teardown wait for the rank's own calls, and not for the whole GPU.
+    /// - Setting `abort_switch` [aborts](crate::Communicator::abort) the rank, even one that is still being set up.
+    ///
+    /// # Safety
+    ///
+    /// The rank makes only checked calls, on raw buffers and streams.
+    pub unsafe fn in_place_of_nccl(self, abort_switch: Arc<AtomicBool>) -> Self {
+        Self { abort_switch: Some(abort_switch), ..self }
     }
 
-    /// Whether a [raw buffer](crate::Input::from_raw) must be memory that CUDA knows as this GPU's or the host's, as by
-    /// default. Without that it may be any that the GPU can reach, and a wrong address ends the CUDA context.
-    pub fn check_pointers(self, checks_pointers: bool) -> Self {
-        Self { checks_pointers, ..self }
-    }
-
-    /// Whether a checked call between `ncclGroupStart` and `ncclGroupEnd` is enqueued at once, ahead of the calls that NCCL
-    /// holds back. By default it is refused.
-    pub fn overtake_nccl_groups(self, overtakes_nccl_groups: bool) -> Self {
-        Self { overtakes_nccl_groups, ..self }
+    pub(crate) fn is_in_place_of_nccl(&self) -> bool {
+        self.abort_switch.is_some()
     }
 
     /// Whether the CPU back end looks for races, as it does by default. Without that it is quicker and takes less

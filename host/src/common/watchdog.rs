@@ -4,7 +4,7 @@
 //! deadline, and tells the cause of a fatal fault. It reads host memory only.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use symfuse_simulator::running_time;
 use crate::common::health::{Health, LongWait};
 use crate::common::threads::spawn;
 use crate::common::wait::{BETWEEN_LOOKS, GRACE, Notices, tell};
-use crate::{Error, Result};
+use crate::{Error, Options, Result};
 
 /// How often a wait for a failed rank is seen before it is ended. Its kernel may find a better cause meanwhile.
 const HOPELESS_LOOKS: u32 = 8;
@@ -27,6 +27,7 @@ pub(crate) struct Watched {
     health: Arc<Health>,
     stop_nccl: Option<StopNccl>,
     must_report: bool,
+    abort_switch: Option<Arc<AtomicBool>>,
     notices: Notices,
     last_wait: LongWait,
     hopeless_looks: u32,
@@ -36,12 +37,13 @@ pub(crate) struct Watched {
 
 impl Watched {
     /// On the CPU back end the emulated NCCL ends its own waits.
-    pub fn new(health: Arc<Health>, stop_nccl: Option<StopNccl>, is_fatal: bool) -> Self {
+    pub fn new(health: Arc<Health>, stop_nccl: Option<StopNccl>, options: &Options) -> Self {
         let (notices, last_wait) = (Notices::new(health.timeout), health.long_wait());
         Self {
             health,
             stop_nccl,
-            must_report: is_fatal,
+            must_report: options.is_fatal,
+            abort_switch: options.abort_switch.clone(),
             notices,
             last_wait,
             hopeless_looks: 0,
@@ -51,6 +53,9 @@ impl Watched {
 
     fn look(&mut self, all: &[Arc<Health>]) {
         let (own, in_nccl, wait) = (self.health.rank, self.time_in_nccl(), self.health.long_wait());
+        if self.abort_switch.as_ref().is_some_and(|switch| switch.load(Ordering::Relaxed)) {
+            self.health.fail(Error::Aborted { rank: own });
+        }
         let in_kernel = (wait != std::mem::replace(&mut self.last_wait, wait)).then_some(wait);
         match (self.health.check(), in_kernel.or(in_nccl.map(|waited| LongWait { waited, rank: None }))) {
             (Ok(()), Some(wait)) => self.follow(wait, in_kernel.is_none(), all),

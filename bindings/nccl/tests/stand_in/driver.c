@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "stand_in.h"
 
@@ -17,8 +18,8 @@ static size_t statusBytes;
 #define COPIES(name) int name(void* to, void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
 
 DOES_NOTHING(cuInit) DOES_NOTHING(cuDevicePrimaryCtxRelease_v2) DOES_NOTHING(cuThreadExchangeStreamCaptureMode)
-DOES_NOTHING(cuCtxSynchronize) DOES_NOTHING(cuStreamSynchronize) DOES_NOTHING(cuStreamDestroy_v2)
-DOES_NOTHING(cuEventDestroy_v2) DOES_NOTHING(cuEventQuery) DOES_NOTHING(cuMemFreeHost) DOES_NOTHING(cuMemFree_v2)
+DOES_NOTHING(cuStreamDestroy_v2) DOES_NOTHING(cuMemHostGetDevicePointer_v2)
+DOES_NOTHING(cuEventDestroy_v2) DOES_NOTHING(cuMemFree_v2)
 DOES_NOTHING(cuMemsetD8Async) DOES_NOTHING(cuMemRelease) DOES_NOTHING(cuModuleUnload) DOES_NOTHING(cuModuleGetGlobal_v2)
 DOES_NOTHING(cuFuncSetAttribute) DOES_NOTHING(cuMemRetainAllocationHandle)
 GIVES(cuDriverGetVersion, int, 13000) GIVES(cuDeviceGetCount, int, 4) GIVES(cuDeviceGet, int, (int)argument)
@@ -48,15 +49,23 @@ int cuModuleLoadDataEx(intptr_t* module) {
   return *module = 16, 0;
 }
 
+int cuCtxSynchronize(void) { return say("a wait for the whole GPU"), 0; }
+int cuEventQuery(void) { return setting("PEER_IS_DEAD", 0) ? 600 : 0; }
+
+int cuStreamSynchronize(void) {
+  while (isStalled) usleep(100);
+  return 0;
+}
+
 /* It knows the addresses of windows' handles, which are on the heap, and none of the programs' buffers. */
 int cuPointerGetAttributes(int count, int* attributes, int** answers, uintptr_t address) {
   return *answers[0] = address >> 32 != 0, 0;
 }
 
-/* Each rank has one such allocation, in which the host asks its kernels to stop. */
-int cuMemHostAlloc(char** memory, size_t bytes) {
-  return statusBytes = bytes, *memory = statusPages[current - 1] = calloc(1, bytes), 0;
-}
+/* Each rank has one such page, in which the host asks its kernels to stop. */
+int cuMemHostRegister_v2(char* memory, size_t bytes) { return statusBytes = bytes, statusPages[current - 1] = memory, 0; }
+
+int cuMemHostUnregister(void) { return statusPages[current - 1] = 0, 0; }
 
 int areKernelsStopped(int gpu) {
   for (size_t index = 0; statusPages[gpu] && index < statusBytes; index++) {
@@ -82,3 +91,4 @@ int cuLaunchKernelEx(Launch* launch, char* function) {
 }
 
 int isBusy;
+_Atomic int isStalled;

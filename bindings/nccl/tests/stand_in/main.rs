@@ -1,7 +1,8 @@
 //! The built library between a C program and stand-ins for NCCL and the driver, which print what reaches them.
 
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 use std::{env, fs};
 
@@ -38,11 +39,16 @@ struct Run {
     stderr: String,
 }
 
-fn run(program: &str, case: &str, variables: &[(&str, &str)]) -> Run {
+fn command(program: &str, case: &str, variables: &[(&str, &str)]) -> Command {
     let mut command = Command::new(BUILT.join(program));
     let folders = env::join_paths([&*BUILT, &BUILT.join("nccl"), library().parent().unwrap()]).unwrap();
     command.arg(case).env_clear().env("LD_LIBRARY_PATH", folders).envs(variables.iter().copied());
-    let output = command.envs((program == "linked").then(|| ("LD_PRELOAD", library()))).output().unwrap();
+    command.envs((program == "linked").then(|| ("LD_PRELOAD", library())));
+    command
+}
+
+fn run(program: &str, case: &str, variables: &[(&str, &str)]) -> Run {
+    let output = command(program, case, variables).output().unwrap();
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(output.status.success(), "{}: {stdout}{stderr}", output.status);
     eprint!("{stderr}");
@@ -147,7 +153,13 @@ fn a_switch_that_is_neither_on_nor_off_is_refused() {
 
 #[test]
 fn windows_are_used_where_nccl_would_use_them() {
-    let kernels = ["pull_sum_f32 on 100", "ring_sum_f32 on 101", "ring_sum_f32 on 102", "ring_sum_f32 on 103"];
+    let kernels = [
+        "pull_sum_f32 on 100",
+        "ring_sum_f32 on 101",
+        "ring_sum_f32 on 102",
+        "ring_average_f32 on 103",
+        "ring_sum_f32 on 104",
+    ];
     assert_eq!(preloaded("windows", &[]).calls, kernels.map(|launch| format!("symfuse_{launch}")));
 }
 
@@ -179,6 +191,22 @@ fn a_non_blocking_communicator_is_set_up_in_the_background_and_can_be_aborted_th
         preloaded("missing_peer", &[("NEVER_READY", "1")]).calls,
         ["status 7", "status 7", "abort the program's"]
     );
+}
+
+#[test]
+fn an_abort_ends_a_set_up_whose_peer_has_died() {
+    let mut program = command("linked", "dead_peer", &[("PEER_IS_DEAD", "1")]);
+    let mut program = program.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut calls = BufReader::new(program.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert!(calls.any(|call| call == "a twin's kernel waits"));
+    program.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
+    assert!(calls.any(|call| call == "abort the program's") && calls.any(|call| call.ends_with(" a twin")));
+    assert!(program.wait().unwrap().success());
+}
+
+#[test]
+fn a_non_blocking_finalize_lasts_until_our_kernels_have_ended() {
+    assert_eq!(preloaded("finalize", &[]).calls, ["status 7"; 3]);
 }
 
 #[test]

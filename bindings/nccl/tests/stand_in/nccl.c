@@ -69,6 +69,7 @@ __attribute__((constructor)) static void prepareMeeting(void) {
 
 int ncclAllGather(void* send, void* recv, size_t bytes, int type, Comm comm, intptr_t stream) {
   if (!comm->isTwin) return run("ncclAllGather", comm, type, stream);
+  if (setting("PEER_IS_DEAD", 0)) return say("a twin's kernel waits"), success;
   memcpy(meeting->words + comm->rank * bytes, send, bytes);
   pthread_barrier_wait(&meeting->barrier);
   memcpy(recv, meeting->words, 2 * bytes);
@@ -100,13 +101,14 @@ int ncclCommSplit(Comm comm, int colour, int key, Comm* answer, Config* config) 
 int ncclCommShrink(Comm comm, int* excluded, int count, Comm* answer, Config* config) { return ncclCommSplit(comm, 0, 0, answer, config); }
 
 static int end(const char* how, Comm comm) {
-  const char* kernels = !comm->isTwin && areKernelsStopped(comm->rank) ? ", whose kernels are stopped" : "";
+  const char* kernels = !comm->isTwin && !setting("PEER_IS_DEAD", 0) && areKernelsStopped(comm->rank) ? ", whose kernels are stopped" : "";
   return say("%s %s%s", how, comm->isTwin ? "a twin" : "the program's", kernels), success;
 }
 
 int ncclCommDestroy(Comm comm) { return end("destroy", comm); }
 int ncclCommAbort(Comm comm) { return end("abort", comm); }
 int ncclCommRevoke(Comm comm) { return end("revoke", comm); }
+int ncclCommFinalize(Comm comm) { return comm->isBlocking ? success : (comm->polls = 1) * inProgress; }
 
 Team ncclTeamWorld(Comm comm) { return (Team){2, comm->rank, 1}; }
 Team ncclTeamLsa(Comm comm) { return setting("NODE", 2) == 2 ? (Team){2, comm->rank, 1} : (Team){1, 0, 1}; }

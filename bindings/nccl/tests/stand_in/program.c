@@ -6,11 +6,12 @@
 
 #include "stand_in.h"
 
-enum { int32 = 2, float32 = 7, float64 = 8, bfloat16 = 9, noType = 99, sum = 0, max = 2 };
+enum { int32 = 2, float32 = 7, float64 = 8, bfloat16 = 9, noType = 99, sum = 0, max = 2, average = 4 };
 
 int ncclCommInitAll(Comm*, int, int*), ncclCommInitRank(Comm*, int, Id, int);
 int ncclCommInitRankConfig(Comm*, int, Id, int, Config*), ncclCommSplit(Comm, int, int, Comm*, Config*);
 int ncclCommShrink(Comm, int*, int, Comm*, Config*, int), ncclCommGetAsyncError(Comm, int*);
+int ncclCommFinalize(Comm);
 int ncclCommDestroy(Comm), ncclCommAbort(Comm), ncclGroupStart(void), ncclGroupEnd(void), ncclGroupSimulateEnd(float*);
 int ncclAllReduce(long, long, size_t, int, int, Comm, long), pncclAllReduce(long, long, size_t, int, int, Comm, long);
 int ncclAllReduceConfig(long, long, size_t, int, int, Comm, long, char*), ncclReduceScatter(long, long, size_t, int, int, Comm, long);
@@ -74,8 +75,9 @@ static void windows(void) {
   check(ncclAllReduce(in, in, 2 * mega, float32, sum, comms[0], 100));
   check(ncclAllReduce(in, out, 2 * mega, float32, sum, comms[0], 101));
   check(ncclReduce(in, in, 2 * mega, float32, sum, 0, comms[0], 102));
+  check(ncclAllReduce(in, in, 2 * mega, float32, average, comms[0], 103));
   ncclCommWindowDeregister(comms[0], first);
-  check(ncclAllReduce(in, in, 2 * mega, float32, sum, comms[0], 103));
+  check(ncclAllReduce(in, in, 2 * mega, float32, sum, comms[0], 104));
 }
 
 static void groups(void) {
@@ -125,6 +127,22 @@ static void missing_peer(void) {
   check(stateOf(comms[0])), check(ncclCommAbort(comms[0]));
 }
 
+/* The test reads the output up to the twin's end, and then ends the program. */
+static void dead_peer(void) {
+  check(ncclCommInitRankConfig(comms, 2, id, 0, &nonBlocking)), getchar();
+  check(stateOf(comms[0])), check(ncclCommAbort(comms[0])), getchar();
+}
+
+static void finalize(void) {
+  for (int rank = 0; rank < 2; rank++) ncclCommInitRankConfig(comms + rank, 2, id, rank, &nonBlocking);
+  await(comms[0]), await(comms[1]);
+  isStalled = 1;
+  ncclCommFinalize(comms[0]);
+  for (int poll = 0; poll < 3; poll++) check(stateOf(comms[0]));
+  isStalled = 0;
+  await(comms[0]);
+}
+
 /* The second process keeps quiet. With DISAGREE it alone is reproducible. */
 static void processes(void) {
   int rank = fork() == 0;
@@ -163,6 +181,6 @@ int main(int count, char** arguments) {
 #define CASE(name) if (!strcmp(arguments[1], #name)) return name(), 0;
   CASE(collectives) CASE(choices) CASE(one_call) CASE(large_call) CASE(windows) CASE(groups) CASE(streams) CASE(idle_groups)
   CASE(non_blocking) CASE(missing_peer) CASE(processes) CASE(failure) CASE(aborts) CASE(shrink) CASE(forwarded)
-  CASE(creation) CASE(version)
+  CASE(dead_peer) CASE(finalize) CASE(creation) CASE(version)
   return 1;
 }

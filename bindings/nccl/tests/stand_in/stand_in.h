@@ -16,6 +16,7 @@ typedef struct { char bytes[128]; } Id;
 typedef struct { size_t size; unsigned magic, version; int blocking, clusterSize, minBlocks, maxBlocks; char* net; } Config;
 typedef struct { int size, rank, stride; } Team;
 
-/* The driver's. The program sets the first once its GPU would be running kernels. */
+/* The driver's. The program says whether its GPU would be running kernels, and whether they do not end. */
 extern int isBusy;
+extern _Atomic int isStalled;
 int areKernelsStopped(int gpu);

@@ -38,7 +38,7 @@ impl Cpu {
         let ranks = monitors.iter().map(Monitor::simulated_rank).collect();
         let machine = Machine { ranks, node_size, seed, checks_races, timeout, ..Machine::default() };
         let memory = Arc::new(FlatRange::new(machine)?);
-        let watched = monitors.iter().map(|monitor| Watched::new(monitor.health.clone(), None, false));
+        let watched = monitors.iter().map(|monitor| Watched::new(monitor.health.clone(), None, &Options::new()));
         let watchdog = Arc::new(Watchdog::start(watched.collect())?);
         let cpu = |monitor| Self {
             memory: memory.clone(),

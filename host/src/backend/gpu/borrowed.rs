@@ -29,7 +29,7 @@ impl Gpu {
         // SAFETY: the same contract. After a failure no rank is left to end what was handed over.
         unsafe {
             Self::borrow_from(nccl, handles, are_all, options)
-                .inspect_err(|_| _ = options.owns_nccl.then(|| Handles::of(handles).abort(nccl)))
+                .inspect_err(|_| _ = options.is_in_place_of_nccl().then(|| Handles::of(handles).abort(nccl)))
         }
     }
 
@@ -41,7 +41,8 @@ impl Gpu {
     ) -> Result<Vec<Self>> {
         let timeout = options.timeout_or(GPU_TIMEOUT)?;
         // SAFETY: the same contract.
-        let comms = handles.iter().map(|&handle| unsafe { Comm::borrow(nccl, handle, options.owns_nccl, timeout) });
+        let comms =
+            handles.iter().map(|&handle| unsafe { Comm::borrow(nccl, handle, options.is_in_place_of_nccl(), timeout) });
         let comms = comms.collect::<Result<Vec<_>>>()?;
         for (index, comm) in comms.iter().enumerate().filter(|_| are_all) {
             let (world, ranks) = (comm.teams().0, comms.len());

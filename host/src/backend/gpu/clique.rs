@@ -42,11 +42,7 @@ impl Clique {
     pub fn new(members: Vec<Member>) -> Result<Self> {
         let watched = members.iter().map(|member| {
             let connection = member.connection.clone();
-            Watched::new(
-                member.health.clone(),
-                Some(Box::new(move |cause| connection.stop(cause))),
-                member.options.is_fatal,
-            )
+            Watched::new(member.health.clone(), Some(Box::new(move |cause| connection.stop(cause))), &member.options)
         });
         Ok(Self {
             _watchdog: Watchdog::start(watched.collect())?,

@@ -11,7 +11,7 @@ use symfuse_kernels::abi::{FATAL, FaultSink, RankState, Status, WATCHED};
 use super::connection::Connection;
 use super::cuda::capture::Relaxed;
 use super::cuda::driver::GpuInfo;
-use super::cuda::memory::Allocation;
+use super::cuda::memory::{Allocation, Pinned};
 use super::order::Order;
 use crate::backend::stream::Entered;
 use crate::common::health::Health;
@@ -56,13 +56,19 @@ pub(super) struct Member {
 impl Member {
     pub fn new(comm: Comm, (context, info): (Arc<CudaContext>, GpuInfo), options: &Options) -> Result<Self> {
         let (timeout, is_fatal) = (options.timeout_or(GPU_TIMEOUT)?, options.is_fatal);
+        let _mode = Relaxed::begin()?;
+        if options.is_in_place_of_nccl() {
+            // SAFETY: it has no slices but those of its own stream. With tracking, a first stream waits for the whole GPU.
+            unsafe { context.disable_event_tracking() };
+        }
         let (stream, world) = (context.new_stream()?, comm.teams().0);
-        let status = Allocation::on_host(&context, size_of::<Status>())?;
-        // SAFETY: the memory is new and zero. With unified addressing it has one address on the host and the device.
-        let health = unsafe { Health::new(world.rank(), timeout, status.address as *mut _, Box::new(status)) };
-        let sink = FaultSink { failed: 0, flags: WATCHED | if is_fatal { FATAL } else { 0 }, record: health.address() };
+        let status = Pinned::new(&context, size_of::<Status>())?;
+        let record = status.on_device;
+        // SAFETY: the memory is new and zero.
+        let health = unsafe { Health::new(world.rank(), timeout, status.on_host as *mut _, Box::new(status)) };
+        let sink = FaultSink { failed: 0, flags: WATCHED | if is_fatal { FATAL } else { 0 }, record };
         Ok(Self {
-            is_borrowed: comm.loan.is_some() && !options.owns_nccl,
+            is_borrowed: comm.loan.is_some() && !options.is_in_place_of_nccl(),
             connection: Connection::new(comm, context.clone()),
             world_size: world.size(),
             state: Allocation::on_device(&stream, RankState { sink, ..bytemuck::Zeroable::zeroed() })?,
@@ -117,7 +123,12 @@ impl Member {
         // If this fails, it has stopped them.
         let _ = self.await_unwatched_nccl();
         let (context, waited) = (self.context.clone(), self.health.timeout.saturating_add(WINDING_DOWN));
-        let idle = within(waited, "teardown", "the GPU's kernels", move || Ok(context.synchronize()?));
+        // A wait for the whole GPU would end any capture that the program has open.
+        let own = self.options.is_in_place_of_nccl().then(|| lock(&self.order).settled_stream()).transpose()?;
+        let idle = within(waited, "teardown", "the GPU's kernels", move || match own {
+            Some(stream) => Relaxed::begin().and_then(|_mode| Ok(stream.synchronize()?)),
+            None => Ok(context.synchronize()?),
+        });
         idle.unwrap_or(Err(Error::GpuBusy { device: self.context.ordinal(), waited }))
     }
 

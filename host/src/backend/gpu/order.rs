@@ -130,7 +130,9 @@ impl Order {
         }
         self.is_behind |= other.is_some();
         // The messages of a group end one after another here, though they ran side by side.
-        (follower != Some(stream.handle() as usize)).then(|| stream.wait(&self.last_call)).transpose()?;
+        if follower != Some(stream.handle() as usize) {
+            stream.wait(&self.last_call)?;
+        }
         stream.record(&self.last_call)
     }
 }

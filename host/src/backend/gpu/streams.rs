@@ -97,7 +97,7 @@ impl Streams for Gpu {
 
     fn check_thread(&self) -> Result<()> {
         require!(
-            self.member().options.overtakes_nccl_groups || !self.member().connection.nccl.is_in_group(),
+            self.member().options.is_in_place_of_nccl() || !self.member().connection.nccl.is_in_group(),
             "this call is between ncclGroupStart and ncclGroupEnd, where it would run ahead of NCCL's calls; make it \
              outside, or in a `group` or symfuseGroupStart that ends after NCCL's"
         );

@@ -100,7 +100,7 @@ impl Memory for Gpu {
     }
 
     fn check_buffer(&self, name: &str, addresses: Range<u64>, stream: Option<Stream<'_>>) -> Result<()> {
-        let is_checked = self.member().options.checks_pointers;
+        let is_checked = !self.member().options.is_in_place_of_nccl();
         if is_checked { self.on(stream, |stream| self.check_range(name, addresses, stream)) } else { Ok(()) }
     }
 

@@ -15,7 +15,7 @@ use crate::common::checker::{COLLECTIVES, small};
 use crate::common::harness::{BOTH, CPU, Outcome, Suite, Target, assert_error, tests};
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite, BOTH, ranks_may_differ_in_alignment_and_place, a_raw_all_to_all_may_be_in_place);
+    tests!(suite, BOTH, ranks_may_differ_in_alignment_and_place, staged_raw_calls_may_overlap_by_whole_chunks);
     tests!(suite, CPU, odd_teams_and_options_work, a_window_does_not_pair_with_a_plain_buffer);
 }
 
@@ -142,22 +142,33 @@ fn a_window_does_not_pair_with_a_plain_buffer(target: Target) -> Outcome {
     Ok(())
 }
 
-/// Rank 1 is not in place, and the larger count takes several rounds or turns.
-fn a_raw_all_to_all_may_be_in_place(target: Target) -> Outcome {
+/// All ranks but 1 pass one address twice. The larger count takes several rounds or turns.
+fn staged_raw_calls_may_overlap_by_whole_chunks(target: Target) -> Outcome {
     target.world(3)?.each(|comm| {
         let (own, value) = (comm.rank() as usize, |rank: usize, index: usize| (rank << 20 | index) as u32);
         for (algorithm, count) in [Algorithm::OneShot, Algorithm::Ring].into_iter().flat_map(|it| [(it, 7), (it, 3001)])
         {
             let (on, mut data) = (Collectives::new(comm, &small(target, algorithm))?, comm.alloc::<u32>(6 * count)?);
-            data.write(&Vec::from_iter((0..6 * count).map(|index| value(own, index))))?;
-            let start = if own == 1 { 3 * count } else { 0 };
-            let (send, recv) = (data.address(), data.address() + 4 * start as u64);
-            let (collective, element, op) = (Collective::AllToAll, ElementType::U32, ReduceOp::Sum);
-            let call = RawCall { collective, send, recv, count, element, op, scalar: None, root: 0, is_staged: true };
-            // SAFETY: both are in `data`, which only this stream uses.
-            unsafe { on.on_stream(None).raw(call) }?;
-            let expected = (0..3 * count).map(|index| value(index / count, own * count + index % count));
-            assert_eq!(data.slice(start..start + 3 * count)?.read()?, Vec::from_iter(expected));
+            let results: [(_, _, &dyn Fn(usize) -> u32); 3] = [
+                (Collective::AllToAll, 3, &|index| value(index / count, own * count + index % count)),
+                (Collective::AllGather, 3, &|index| value(index / count, index % count)),
+                (Collective::ReduceScatter, 1, &|index| (0..3).map(|rank| value(rank, own * count + index)).sum()),
+            ];
+            for (collective, chunks, right) in results {
+                data.write(&Vec::from_iter((0..6 * count).map(|index| value(own, index))))?;
+                let start = if own == 1 { 3 * count } else { 0 };
+                let (send, recv) = (data.address(), data.address() + 4 * start as u64);
+                let (element, op) = (ElementType::U32, ReduceOp::Sum);
+                let call =
+                    RawCall { collective, send, recv, count, element, op, scalar: None, root: 0, is_staged: true };
+                // SAFETY: both are in `data`, which only this stream uses.
+                unsafe { on.on_stream(None).raw(call) }?;
+                let found = data.slice(start..start + chunks * count)?.read()?;
+                assert!(
+                    found.into_iter().eq((0..chunks * count).map(right)),
+                    "{algorithm:?} {collective:?} of {count}"
+                );
+            }
         }
         comm.host_barrier()
     })?;

@@ -1,7 +1,7 @@
 //! Small allocations, copies, and what the driver knows of an address.
 
-use std::io;
 use std::sync::Arc;
+use std::{io, ptr};
 
 use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUpointer_attribute};
@@ -10,31 +10,59 @@ use cudarc::driver::{CudaContext, CudaStream, result};
 use super::capture::Relaxed;
 use crate::Result;
 
-/// A little memory that the rank's kernels reach. It is dropped once they have ended.
+/// A little of the host's memory, zero at first, that the rank's kernels reach too. It is dropped once they have ended.
+///
+/// Memory from CUDA would vanish under the watchdog if the program reset the device.
+pub(crate) struct Pinned {
+    pub on_host: usize,
+    pub on_device: u64,
+    bytes: usize,
+    context: Arc<CudaContext>,
+}
+
+impl Pinned {
+    pub fn new(context: &Arc<CudaContext>, bytes: usize) -> Result<Self> {
+        context.bind_to_thread()?;
+        // A private page could be copied after a fork, and the GPU would keep the old one.
+        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
+        // SAFETY: the memory is new, and has that many bytes.
+        unsafe {
+            let memory = libc::mmap(ptr::null_mut(), bytes, access, kind, -1, 0);
+            if memory == libc::MAP_FAILED {
+                sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY.result()?;
+            }
+            let mut pinned = Self { on_host: memory as usize, on_device: 0, bytes, context: context.clone() };
+            sys::cuMemHostRegister_v2(memory, bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP).result()?;
+            sys::cuMemHostGetDevicePointer_v2(&raw mut pinned.on_device, memory, 0).result()?;
+            Ok(pinned)
+        }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let _modes = (self.context.bind_to_thread(), Relaxed::begin());
+        // SAFETY: the member's kernels have ended.
+        unsafe {
+            let _ = sys::cuMemHostUnregister(self.on_host as *mut _);
+            libc::munmap(self.on_host as *mut _, self.bytes);
+        }
+    }
+}
+
+/// The same of the GPU's memory.
 pub(crate) struct Allocation {
     pub address: u64,
-    is_on_host: bool,
     context: Arc<CudaContext>,
 }
 
 impl Allocation {
-    /// It is zero.
-    pub fn on_host(context: &Arc<CudaContext>, bytes: usize) -> Result<Self> {
-        context.bind_to_thread()?;
-        // SAFETY: the memory is new, and has that many bytes.
-        unsafe {
-            let memory = result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP)?;
-            memory.cast::<u8>().write_bytes(0, bytes);
-            Ok(Self { address: memory as u64, is_on_host: true, context: context.clone() })
-        }
-    }
-
     pub fn on_device<T: Pod>(stream: &CudaStream, contents: T) -> Result<Self> {
         let (context, contents) = (stream.context().clone(), [contents]);
         context.bind_to_thread()?;
         // SAFETY: the memory is new and large enough, and the copy ends before its source does.
         unsafe {
-            let memory = Self { address: result::malloc_sync(size_of::<T>())?, is_on_host: false, context };
+            let memory = Self { address: result::malloc_sync(size_of::<T>())?, context };
             result::memcpy_htod_async(memory.address, &contents, stream.cu_stream())?;
             stream.synchronize()?;
             Ok(memory)
@@ -44,11 +72,9 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let _ = self.context.bind_to_thread();
+        let _modes = (self.context.bind_to_thread(), Relaxed::begin());
         // SAFETY: the member's kernels have ended.
-        let _ = unsafe {
-            if self.is_on_host { result::free_host(self.address as *mut _) } else { result::free_sync(self.address) }
-        };
+        let _ = unsafe { result::free_sync(self.address) };
     }
 }
 

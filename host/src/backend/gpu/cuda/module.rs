@@ -132,7 +132,7 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        let _ = self.context.bind_to_thread();
+        let _modes = (self.context.bind_to_thread(), Relaxed::begin());
         // SAFETY: the clique keeps its modules until its kernels have ended.
         let _ = unsafe { result::module::unload(self.module) };
     }
