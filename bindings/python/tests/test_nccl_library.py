@@ -64,7 +64,7 @@ def test_data_and_tensor_parallelism(size: int, has_library: bool, tmp_path: Pat
     preload = IN_FRONT if has_library else os.environ.get("LD_PRELOAD", "")
     for output in run_ranks(size, tmp_path, "plain_pytorch.py", preload=preload):
         if has_library:
-            assert went_to("symfuse", size, output) >= {"AllReduce", "AllGather", "ReduceScatter", "Broadcast"}
+            assert went_to("symfuse", size, output) >= {"AllReduce", "AllGather", "ReduceScatter", "Bcast"}
             assert not went_to("NCCL", size, output)
         else:
             assert "symfuse:" not in output
