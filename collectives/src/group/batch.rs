@@ -6,7 +6,7 @@ use std::mem;
 use symfuse_host::{Backend, Call, Error, Message, Result, Stream, require};
 
 use crate::plain::schedule::Schedule;
-use crate::{Algorithm, BufferKind, Collectives};
+use crate::{BufferKind, Collectives};
 
 /// So many launches never fill a stream's queue, on which the host would wait.
 const SHORT_QUEUE: u64 = 128;
@@ -43,9 +43,8 @@ impl<'a> Batch<'a> {
             let kind = BufferKind::of(&call.check()?);
             self.waits_on_host |= match schedule.load(on, kind) {
                 Ok(Some((_, plan, _))) if !on.uses_nccl() => {
-                    let is_rooted = schedule.collective.root_only() != [false; 2];
-                    let is_cut = plan.algorithm != Algorithm::Ring && (is_rooted || kind == BufferKind::Plain);
-                    is_cut && LAUNCHES_PER_PIECE * schedule.bytes.div_ceil(on.executor.piece_bytes(ranks)) > SHORT_QUEUE
+                    let pieces = schedule.bytes.div_ceil(on.executor.piece_bytes(ranks));
+                    !schedule.is_one_launch(plan, kind) && LAUNCHES_PER_PIECE * pieces > SHORT_QUEUE
                 }
                 // A rank on the same GPU is ahead, perhaps rightly. The call asks again after the earlier ones.
                 Err(Error::RanksDisagree(_)) | Ok(_) => true,

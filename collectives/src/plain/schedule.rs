@@ -54,6 +54,14 @@ impl Schedule {
         Kernels::load(&on.executor, lsa, plan, by, divides)
     }
 
+    /// Within a node. Otherwise it may be cut into pieces.
+    pub fn is_one_launch(&self, plan: Plan, kind: BufferKind) -> bool {
+        let (is_rooted, is_scaled) =
+            (self.collective.root_only() != [false; 2], self.reduction.is_some_and(|by| by.scalar.is_some()));
+        plan.algorithm == Algorithm::Ring
+            || !is_rooted && !is_scaled && (plan.pushes() || kind == BufferKind::Symmetric)
+    }
+
     /// A broadcast in two shots is the sum of the root's bytes and the others' zeros.
     fn reduction_in_kernels(&self, plan: Plan) -> Option<Reduction> {
         let is_a_sum = plan.algorithm == Algorithm::TwoShot && self.collective == Collective::Broadcast;
