@@ -6,7 +6,9 @@
 use std::ffi::{c_int, c_void};
 use std::{ptr, slice, thread};
 
-use super::sys::Functions;
+use super::sys::Status;
+
+type GroupCall = unsafe extern "C" fn() -> Status;
 
 /// A thread-local variable, as the ELF ABI names one.
 #[repr(C)]
@@ -21,10 +23,12 @@ unsafe extern "C" {
 }
 
 impl GroupDepth {
-    pub fn find(functions: &Functions) -> Option<Self> {
-        let (module, bytes) = storage_of(functions.ncclGroupStart as usize)?;
+    /// # Safety
+    ///
+    /// They are `ncclGroupStart` and `ncclGroupEnd`, of a library that stays loaded.
+    pub unsafe fn find(start: GroupCall, end: GroupCall) -> Option<Self> {
+        let (module, bytes) = storage_of(start as usize)?;
         let watch = || {
-            let (start, end) = (functions.ncclGroupStart, functions.ncclGroupEnd);
             // SAFETY: the groups are empty, and the module has that much storage on each thread.
             let seen = [start, start, end, end].map(|call| unsafe {
                 call();
@@ -62,4 +66,32 @@ fn storage_of(code: usize) -> Option<(usize, usize)> {
     // SAFETY: `visit` takes such a pointer.
     unsafe { libc::dl_iterate_phdr(Some(visit), ptr::from_mut(&mut search).cast()) };
     search.1
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    thread_local! {
+        static CALLS: Cell<c_int> = const { Cell::new(0) };
+        static DEPTH: Cell<c_int> = const { Cell::new(0) };
+    }
+
+    extern "C" fn nest<const BY: c_int>() -> Status {
+        CALLS.set(CALLS.get() + 1);
+        DEPTH.set(DEPTH.get() + BY);
+        0
+    }
+
+    #[test]
+    fn only_the_thread_that_has_a_group_open_is_in_one() {
+        // SAFETY: they count as NCCL's do.
+        let depth = unsafe { GroupDepth::find(nest::<1>, nest::<-1>) }.unwrap();
+        nest::<1>();
+        assert!(depth.is_in_group() && !thread::spawn(move || depth.is_in_group()).join().unwrap());
+        nest::<-1>();
+        assert!(!depth.is_in_group());
+    }
 }

@@ -128,7 +128,11 @@ impl Nccl {
             let version = Version(code.unsigned_abs());
             version.at_least(Version::new(2, 28, 9), "symfuse")?;
             let functions = sys::Functions::resolve(library).map_err(missing)?;
-            Ok(Self { group_depth: GroupDepth::find(&functions), functions, version })
+            Ok(Self {
+                group_depth: GroupDepth::find(functions.ncclGroupStart, functions.ncclGroupEnd),
+                functions,
+                version,
+            })
         }
     }
 
