@@ -53,21 +53,12 @@ pub fn tool(command: &mut Command) -> Outcome<String> {
 
 /// Assembles one architecture's part, and hands the cubin's path to `then`.
 pub fn assemble<R>(ptx: Ptx, arch: &str, then: impl FnOnce(&Path) -> Outcome<R>) -> Outcome<R> {
-    assemble_at("-O3", ptx, arch, then)
-}
-
-/// Whether it assembles at all, which an unoptimised run tells far sooner.
-fn is_valid(ptx: Ptx, arch: &str) -> Outcome {
-    assemble_at("-O0", ptx, arch, |_| Ok(()))
-}
-
-fn assemble_at<R>(level: &str, ptx: Ptx, arch: &str, then: impl FnOnce(&Path) -> Outcome<R>) -> Outcome<R> {
     let folder = tempfile::tempdir()?;
     let [source, cubin] = ["kernels.ptx", "kernels.cubin"].map(|name| folder.path().join(name));
     fs::write(&source, ptx.text(arch).unwrap())?;
     tool(
         Command::new("ptxas")
-            .args(["--warning-as-error", "--split-compile=0", level, "-arch", arch, "-o"])
+            .args(["--warning-as-error", "--split-compile=0", "-arch", arch, "-o"])
             .args([&cubin, &source]),
     )?;
     then(&cubin)
@@ -156,12 +147,12 @@ fn multimem_has_its_forms(arch: &'static str) -> Outcome {
 
 fn test_kernels_assemble() -> Outcome {
     let builds = [LSA_PTX, MULTIMEM_PTX, EMULATED_PTX, CHECKED_PTX, EXPERIMENTAL_PTX, TOOLBOX_PTX];
-    builds.into_iter().try_for_each(|ptx| ptx.archs().try_for_each(|arch| is_valid(ptx, arch)))
+    builds.into_iter().try_for_each(|ptx| ptx.archs().try_for_each(|arch| assemble(ptx, arch, |_| Ok(()))))
 }
 
 /// On sm_90. The fused ones assemble for the other architectures too.
 fn no_ready_made_kernel_spills() -> Outcome {
-    FUSED_PTX.archs().filter(|&arch| arch != "sm_90").try_for_each(|arch| is_valid(FUSED_PTX, arch))?;
+    FUSED_PTX.archs().filter(|&arch| arch != "sm_90").try_for_each(|arch| assemble(FUSED_PTX, arch, |_| Ok(())))?;
     let usage = assemble(FUSED_PTX, "sm_90", |cubin| tool(Command::new("cuobjdump").arg("-res-usage").arg(cubin)))?;
     let kernels = Vec::from_iter(usage.split("Function ").skip(1));
     assert_eq!(kernels.len(), FUSED_PTX.text("sm_90").unwrap().matches(".visible .entry ").count());
