@@ -1,5 +1,6 @@
 //! The PTX that a program carries, and the choice among its architectures.
 
+use std::sync::{Arc, Mutex, PoisonError};
 use std::{fmt, io, slice};
 
 use crate::{Arch, Module};
@@ -52,6 +53,17 @@ impl Ptx {
         String::from_utf8(zstd::decode_all(packed).ok()?).ok()
     }
 
+    /// A program loads its kernels one by one from a text of many megabytes, so the last one stays unpacked.
+    fn kept_text(self, arch: &str) -> Option<Arc<String>> {
+        type Kept = ((usize, usize), Arc<String>);
+        static LAST: Mutex<Option<Kept>> = Mutex::new(None);
+        let (identity, mut last) = (self.only(arch)?.identity(), LAST.lock().unwrap_or_else(PoisonError::into_inner));
+        if last.as_ref().is_none_or(|(kept, _)| *kept != identity) {
+            *last = Some((identity, Arc::new(self.text(arch)?)));
+        }
+        last.as_ref().map(|(_, text)| text.clone())
+    }
+
     /// The part for `arch` alone, with which a newer GPU runs an older one's code.
     pub fn only(self, arch: &str) -> Option<Self> {
         self.0.iter().find(|&&(name, _)| name == arch).map(|text| Self(slice::from_ref(text)))
@@ -72,7 +84,8 @@ impl Ptx {
     pub fn extract(self, entry: &str, target: Target) -> Result<Module, String> {
         let can_run =
             |arch: &&Arch| arch.runs_on(target.compute_capability) && (target.knows_families || **arch != Arch::Sm100f);
-        let mut texts = Arch::ALL.iter().rev().filter(can_run).filter_map(|arch| Some((arch, self.text(arch.name())?)));
+        let mut texts =
+            Arch::ALL.iter().rev().filter(can_run).filter_map(|arch| Some((arch, self.kept_text(arch.name())?)));
         let Some((arch, text)) = texts.next() else {
             let (major, minor) = target.compute_capability;
             let remedy = match major {
