@@ -101,7 +101,7 @@ impl Lsa {
 
     /// `has_dense_kernel` tells whether there is one for the call's operator and type.
     pub fn plan(&self, collective: Collective, kind: BufferKind, bytes: u64, has_dense_kernel: bool) -> Plan {
-        let limits = Limits { can_be_dense: self.limits.can_be_dense && has_dense_kernel, ..self.limits };
+        let limits = self.limits_for(has_dense_kernel);
         let measured =
             self.measured.as_ref().and_then(|measured| measured.plan(collective, kind, bytes, limits.can_be_dense));
         measured.unwrap_or_else(|| tuning::plan(&self.options, limits, collective, kind, bytes))
@@ -120,8 +120,12 @@ impl Lsa {
         kind: BufferKind,
         has_dense_kernel: bool,
     ) -> Plan {
-        let limits = Limits { can_be_dense: self.limits.can_be_dense && has_dense_kernel, ..self.limits };
+        let limits = self.limits_for(has_dense_kernel);
         tuning::plan(&self.options.algorithm(algorithm), limits, collective, kind, 0)
+    }
+
+    fn limits_for(&self, has_dense_kernel: bool) -> Limits {
+        Limits { can_be_dense: self.limits.can_be_dense && has_dense_kernel, ..self.limits }
     }
 
     /// What copies a call's pieces, on the grid of its `plan`.

@@ -1,6 +1,6 @@
 //! Collectives that are described at run time, as NCCL's C functions describe them.
 
-use symfuse_host::{Buffer, Input, Output, Plain, Reduction, Result, require};
+use symfuse_host::{Buffer, Error, Input, Output, Plain, Reduction, Result};
 use symfuse_kernels::{ElementType, ReduceOp};
 
 use crate::plain::request::{Buffers, Request};
@@ -70,14 +70,10 @@ impl Calls<'_, '_> {
     /// As for [`Input::from_raw`], for the chunks that the operation has on each side.
     pub unsafe fn raw(&self, call: RawCall) -> Result<()> {
         let (RawCall { collective, count, element, root, .. }, ranks) = (call, self.collectives.properties.size);
-        let fits = || {
-            require!(
-                count.checked_mul(ranks as usize).is_some(),
-                "`send` would end beyond the address space; check the count"
-            );
-            Ok(())
-        };
-        fits().map_err(|error| self.refuse(error))?;
+        if count.checked_mul(ranks as usize).is_none() {
+            let why = "`send` would end beyond the address space; check the count";
+            return Err(self.refuse(Error::InvalidArgument(why.to_owned())));
+        }
         // SAFETY: the same contract.
         let buffers = Buffers::Apart(unsafe {
             match element.bytes() {

@@ -63,6 +63,7 @@ pub use memory::local::LocalBuffer;
 pub use memory::operand::{Buffer, Input, Output};
 pub use memory::place::{Place, Side};
 pub use memory::view::{Plain, SymView, SymViewMut};
+pub use nccl::codes::{nccl_element, nccl_operator};
 pub use nccl::library::{UniqueId, nccl_version};
 pub use nccl::transfer::{Reduction, Transfer};
 pub use symfuse_kernels::ReduceOp;

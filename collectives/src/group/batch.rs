@@ -11,7 +11,6 @@ use crate::{BufferKind, Collectives};
 /// So many launches never fill a stream's queue, on which the host would wait.
 const SHORT_QUEUE: u64 = 128;
 const LAUNCHES_PER_PIECE: u64 = 5;
-const PER_THREAD_STREAM: usize = 2;
 
 pub struct Recorded<'a> {
     /// Its place among all the group's calls.
@@ -59,7 +58,7 @@ impl<'a> Batch<'a> {
         let streams =
             self.calls.iter().map(|call| call.stream).chain(self.messages.iter().map(|message| message.stream));
         require!(
-            streams.flatten().all(|stream| stream.handle() as usize != PER_THREAD_STREAM),
+            !streams.flatten().any(Stream::is_per_thread),
             "this group's ranks need a thread each, which has another per-thread stream; give them streams of their own"
         );
         Ok(())

@@ -38,7 +38,7 @@ impl Schedule {
         let (collective, Some(lsa)) = (self.collective, on.lsa_for(self.collective)) else { return Ok(None) };
         let has_dense_kernel = self.reduction.is_some_and(|by| entries::dense(by.op, by.element).is_some());
         // No peer can use the buffer itself if its products are wanted.
-        let kind = if self.reduction.is_some_and(|by| by.scalar.is_some()) { BufferKind::Plain } else { kind };
+        let kind = if self.is_scaled() { BufferKind::Plain } else { kind };
         let plan = lsa.plan(collective, kind, self.bytes, has_dense_kernel);
         Ok(Some((lsa, plan, self.kernels(on, lsa, plan)?)))
     }
@@ -56,10 +56,13 @@ impl Schedule {
 
     /// Within a node. Otherwise it may be cut into pieces.
     pub fn is_one_launch(&self, plan: Plan, kind: BufferKind) -> bool {
-        let (is_rooted, is_scaled) =
-            (self.collective.root_only() != [false; 2], self.reduction.is_some_and(|by| by.scalar.is_some()));
+        let is_rooted = self.collective.root_only() != [false; 2];
         plan.algorithm == Algorithm::Ring
-            || !is_rooted && !is_scaled && (plan.pushes() || kind == BufferKind::Symmetric)
+            || !is_rooted && !self.is_scaled() && (plan.pushes() || kind == BufferKind::Symmetric)
+    }
+
+    fn is_scaled(&self) -> bool {
+        self.reduction.is_some_and(|by| by.scalar.is_some())
     }
 
     /// A broadcast in two shots is the sum of the root's bytes and the others' zeros.

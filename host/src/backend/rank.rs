@@ -53,6 +53,13 @@ impl Rank {
         self.health().check().and(waited)
     }
 
+    /// Refuses a call or a message that this thread cannot send to `stream`, and any once the rank has failed.
+    pub fn admit(&self, stream: Option<Stream<'_>>) -> Result<()> {
+        self.device.check_thread()?;
+        stream.map_or(Ok(()), |stream| self.device.check_stream(stream))?;
+        self.health().check()
+    }
+
     pub fn require_device_api(&self) -> Result<()> {
         if self.properties.device_api { Ok(()) } else { Err(Error::NoDeviceApi) }
     }

@@ -99,9 +99,7 @@ impl<const N: usize> Drop for Call<'_, N> {
 
 impl Terms<'_> {
     fn admit(&self) -> Result<()> {
-        let rank = &self.executor.rank;
-        rank.device.check_thread()?;
-        self.stream.map_or(Ok(()), |stream| rank.device.check_stream(stream)).and_then(|()| rank.health().check())
+        self.executor.rank.admit(self.stream)
     }
 
     /// Fills `sides` in, and completes the signature.

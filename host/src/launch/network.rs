@@ -65,9 +65,7 @@ impl Executor {
     fn admit(&self, &Message { peer, stream, .. }: &Message<'_>) -> Result<()> {
         let (rank, ranks) = (&self.rank, self.rank.properties.size);
         require!(peer < ranks, "`peer` is {peer} and there are {ranks} ranks, numbered from 0");
-        rank.device.check_thread()?;
-        stream.map_or(Ok(()), |stream| rank.device.check_stream(stream))?;
-        rank.health().check().and_then(|()| rank.messages.check())
+        rank.admit(stream).and_then(|()| rank.messages.check())
     }
 
     fn acquire<'a: 'b, 'b>(

@@ -91,7 +91,8 @@ fn unchanging() -> Facts {
     let types = "i8=Int8 u8=Uint8 i32=Int32 u32=Uint32 i64=Int64 u64=Uint64 f16=Float16 f32=Float32 f64=Float64 \
                  bf16=Bfloat16 e4m3=Float8e4m3 e5m2=Float8e5m2";
     let types = types.split(' ').filter_map(|pair| pair.split_once('='));
-    let code = |name| ElementType::ALL.into_iter().find(|element| element.name() == name).and_then(sys::data_type);
+    let code =
+        |name| ElementType::ALL.into_iter().find(|element| element.name() == name).and_then(super::codes::data_type);
     let types = types.map(|(ours, theirs)| (format!("nccl{theirs}"), code(ours).unwrap() as u64));
     let constants = [
         ("sizeof(ncclTeam)", size_of::<Team>() as u64),

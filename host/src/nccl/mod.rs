@@ -1,5 +1,6 @@
 //! NCCL: its library, its structs and its communicators.
 
+pub(crate) mod codes;
 pub(crate) mod comm;
 mod group_depth;
 #[cfg(test)]

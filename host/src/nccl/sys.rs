@@ -6,7 +6,7 @@ use std::ffi::{c_char, c_int, c_void};
 
 use cudarc::driver::sys::CUstream;
 use libloading::Library;
-use symfuse_kernels::{ElementType, Team};
+use symfuse_kernels::Team;
 
 /// `ncclResult_t`, as an integer because newer libraries add values.
 pub type Status = u32;
@@ -94,12 +94,5 @@ pub const IN_PROGRESS: Status = 7;
 
 /// Lets NCCL's own symmetric kernels use the window too.
 pub const WINDOW_COLL_SYMMETRIC: c_int = 1;
-
-/// The `ncclDataType_t` of an element. NCCL has no 16-bit integers.
-pub fn data_type(element: ElementType) -> Option<c_int> {
-    use ElementType::*;
-    let in_order = [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, E4m3, E5m2];
-    (0..).zip(in_order).find_map(|(code, known)| (known == element).then_some(code))
-}
 
 pub const UINT8: c_int = 1;

@@ -7,7 +7,7 @@ use symfuse_kernels::{ElementType, ReduceOp};
 
 use super::comm::Comm;
 use super::library::call;
-use super::sys;
+use super::{codes, sys};
 use crate::{Error, Result};
 
 /// An operator, and the element that it works on.
@@ -50,9 +50,7 @@ impl Reduction {
 
     /// NCCL's type, and its operator unless that has a scalar.
     pub(crate) fn nccl_codes(self) -> Result<(c_int, c_int)> {
-        use ReduceOp::*;
-        let op = (0..).zip([Sum, Product, Max, Min, Average]).find_map(|(code, op)| (op == self.op).then_some(code));
-        sys::data_type(self.element).zip(op).ok_or_else(|| {
+        codes::of(self.element, self.op).ok_or_else(|| {
             let element = self.element.name();
             Error::Unsupported(format!(
                 "NCCL cannot reduce {element}; use the LSA algorithm within one node, or a wider type"

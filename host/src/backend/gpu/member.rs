@@ -117,7 +117,8 @@ impl Member {
         }
     }
 
-    /// Waits for every kernel on the GPU. Some may be the program's own, which have no deadline.
+    /// Waits for every kernel on the GPU. Some may be the program's own, which have no deadline. In place of NCCL it
+    /// waits only for the rank's calls.
     pub fn quiesce(&self) -> Result<()> {
         let _context = Entered::anywhere()?;
         // If this fails, it has stopped them.

@@ -43,7 +43,7 @@ impl Gpu {
 
     pub fn check_cudarc_stream(&self, stream: &CudaStream) -> Result<()> {
         require!(
-            stream.cu_stream() as usize != PER_THREAD,
+            !Stream::Cudarc(stream).is_per_thread(),
             "the per-thread stream is a different one on each thread; use `new_stream`"
         );
         require!(

@@ -14,6 +14,11 @@ use crate::{Result, Stream};
 pub(crate) const PER_THREAD: usize = 2;
 
 impl Stream<'_> {
+    /// Whether it is the per-thread stream, which is a different one on each thread.
+    pub fn is_per_thread(self) -> bool {
+        self.handle() as usize == PER_THREAD
+    }
+
     /// Has this stream wait for the work that is queued on `other`.
     pub(crate) fn join(self, other: Stream<'_>, context: &Arc<CudaContext>) -> Result<()> {
         let event = context.new_event(None)?;
