@@ -6,11 +6,12 @@
 use std::sync::atomic::Ordering;
 
 use symfuse_collectives::{Algorithm, BufferKind, Collective, Collectives, RawCall, ReduceOp};
+use symfuse_host::{nccl_element, nccl_operator};
 use symfuse_kernels::ElementType;
 
-use crate::abi::{built_in_operator, element};
-use crate::call::Call;
-use crate::comm::{Comm, Rank, lock};
+use crate::comm::{Comm, Rank};
+use crate::lock::lock;
+use crate::nccl::call::Call;
 use crate::settings::settings;
 
 pub enum Choice<'a> {
@@ -53,9 +54,9 @@ fn describe(call: &Call, comm: &Comm, rank: &Rank, must_take: bool) -> Result<Ra
     if call.config.is_some() {
         return Err("it has an ncclCollConfig_t");
     }
-    let element = element(call.data_type).ok_or("symfuse does not know its type")?;
+    let element = nccl_element(call.data_type).ok_or("symfuse does not know its type")?;
     let bytes = count.checked_mul(element.bytes()).ok_or("its count is too large")?;
-    let (op, scalar) = match built_in_operator(call.op) {
+    let (op, scalar) = match nccl_operator(call.op) {
         Some(op) => (op, None),
         None if !must_take => return Err("it is a pre-multiplied sum"),
         None => (ReduceOp::Sum, Some(*lock(&comm.scalars).get(&call.op).ok_or("its scalar is in device memory")?)),

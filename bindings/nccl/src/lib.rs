@@ -5,23 +5,11 @@
 
 #![allow(non_snake_case, reason = "the names are NCCL's")]
 
-// The functions that it exports.
-mod collectives;
-mod creation;
-mod endings;
-mod forwarded;
-mod group;
-mod operators;
-mod windows;
-
-mod abi;
-mod call;
 mod choice;
 mod comm;
-mod family;
-mod real;
-mod set_up;
+mod exports;
+mod lock;
+mod nccl;
 mod settings;
 mod status;
 mod tally;
-mod tear_down;

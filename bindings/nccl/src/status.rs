@@ -6,9 +6,9 @@ use std::sync::Mutex;
 
 use symfuse_host::{Error, Result};
 
-use crate::abi::{Handle, SUCCESS, Status, export};
-use crate::comm::lock;
-use crate::real::real;
+use crate::lock::lock;
+use crate::nccl::abi::{Handle, SUCCESS, Status};
+use crate::nccl::real::real;
 use crate::settings::tell;
 
 struct LastError {
@@ -18,10 +18,6 @@ struct LastError {
 }
 
 static LAST_ERROR: Mutex<Option<LastError>> = Mutex::new(None);
-
-export! {
-    fn ncclGetLastError(comm: Handle) -> *const c_char = last_error(comm);
-}
 
 pub fn report(name: &str, outcome: Result<()>) -> Status {
     outcome.map_or_else(|error| fail(name, &error), |()| SUCCESS)
@@ -43,7 +39,7 @@ fn nccls_last_error(comm: Handle) -> &'static CStr {
     unsafe { CStr::from_ptr(real!(ncclGetLastError(comm))) }
 }
 
-fn last_error(comm: Handle) -> *const c_char {
+pub fn last_error(comm: Handle) -> *const c_char {
     thread_local!(static LENT: Cell<Option<CString>> = const { Cell::new(None) });
     let nccls = nccls_last_error(comm);
     let ours = lock(&LAST_ERROR).as_ref().filter(|last| *last.nccls == *nccls).map(|last| last.text.clone());

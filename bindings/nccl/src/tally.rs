@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, Once};
 
-use crate::comm::lock;
+use crate::lock::lock;
 use crate::settings::{settings, tell};
 
 #[derive(Clone, Copy)]

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use symfuse_host::Result;
 
-use crate::abi::{SUCCESS, Status};
 use crate::comm::Comm;
-use crate::real;
+use crate::nccl::abi::{SUCCESS, Status};
+use crate::nccl::real;
 
 /// Our kernels notice an abort within a second, unless they are queued behind one of NCCL's that is stuck.
 const ABORTING: Duration = Duration::from_secs(2);

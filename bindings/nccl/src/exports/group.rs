@@ -11,13 +11,15 @@ use std::sync::Arc;
 use symfuse_collectives::{RawCall, group};
 use symfuse_host::{Result, Stream};
 
-use crate::abi::{Handle, Opaque, RawStream, SUCCESS, Status, export, is_error};
-use crate::call::Call;
-use crate::comm::{Comm, Registration, lock};
-use crate::real::real;
-use crate::set_up::{Birth, set_up_all};
+use crate::comm::Comm;
+use crate::comm::set_up::{Birth, set_up_all};
+use crate::comm::tear_down::{flush, tear_down_all};
+use crate::comm::windows::Registration;
+use crate::lock::lock;
+use crate::nccl::abi::{Handle, Opaque, RawStream, SUCCESS, Status, export, is_error};
+use crate::nccl::call::Call;
+use crate::nccl::real::real;
 use crate::status::report;
-use crate::tear_down::{flush, tear_down_all};
 
 pub struct Taken {
     pub comm: Arc<Comm>,

@@ -1,16 +1,16 @@
 //! The calls that create communicators.
 
 use std::ffi::c_int;
-use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::{ptr, slice};
 
-use crate::abi::{Config, Handle, Opaque, Status, UniqueId, export, is_error};
 use crate::comm::Comm;
-use crate::family::{Family, Origin};
-use crate::group::{self, Sequel};
-use crate::real::real;
-use crate::set_up::Birth;
+use crate::comm::family::{Family, Origin};
+use crate::comm::set_up::Birth;
+use crate::exports::group::{self, Sequel};
+use crate::nccl::abi::{Config, Handle, Opaque, Status, UniqueId, export, is_error};
+use crate::nccl::real::real;
 use crate::{settings, status};
 
 const NO_COLOUR: c_int = -1;
@@ -18,16 +18,16 @@ const SHRINK_ABORT: c_int = 1;
 
 export! {
     fn ncclCommInitRank(new: *mut Handle, ranks: c_int, id: UniqueId, rank: c_int) -> Status =
-        create(new, Some(Origin::Id(id)), None, None, |new| real!(ncclCommInitRank(new, ranks, id, rank)));
+        create(new, Some(Origin::Id(id)), None, ptr::null(), |new| real!(ncclCommInitRank(new, ranks, id, rank)));
 
     fn ncclCommInitRankConfig(new: *mut Handle, ranks: c_int, id: UniqueId, rank: c_int, config: *const Config) -> Status =
-        create(new, Some(Origin::Id(id)), None, config.into(), |new| real!(ncclCommInitRankConfig(new, ranks, id, rank, config)));
+        create(new, Some(Origin::Id(id)), None, config, |new| real!(ncclCommInitRankConfig(new, ranks, id, rank, config)));
 
     fn ncclCommInitRankScalable(
         new: *mut Handle, ranks: c_int, rank: c_int, id_count: c_int, ids: *const UniqueId, config: *const Config
     ) -> Status = {
         let origin = ids.as_ref().filter(|_| id_count > 0).copied().map(Origin::Id);
-        create(new, origin, None, config.into(), |new| real!(ncclCommInitRankScalable(new, ranks, rank, id_count, ids, config)))
+        create(new, origin, None, config, |new| real!(ncclCommInitRankScalable(new, ranks, rank, id_count, ids, config)))
     };
 
     fn ncclCommInitAll(new: *mut Handle, ranks: c_int, devices: Opaque) -> Status = init_all(new, ranks, devices);
@@ -37,7 +37,7 @@ export! {
         let origin = parent.as_ref().map(|parent| {
             Origin::Split { lineage: parent.lineage, number: parent.splits.fetch_add(1, Ordering::Relaxed), colour }
         });
-        if colour == NO_COLOUR { split(new) } else { create(new, origin, parent, config.into(), split) }
+        if colour == NO_COLOUR { split(new) } else { create(new, origin, parent, config, split) }
     };
 
     fn ncclCommShrink(
@@ -52,12 +52,12 @@ export! {
             excluded.sort_unstable();
             Origin::Shrink { lineage: parent.lineage, excluded }
         });
-        create(new, origin, parent, config.into(), |new| real!(ncclCommShrink(comm, excluded, count, new, config, flags)))
+        create(new, origin, parent, config, |new| real!(ncclCommShrink(comm, excluded, count, new, config, flags)))
     };
 
     // Its old ranks and its new ones have no argument in common by which to know each other.
     fn ncclCommGrow(comm: Handle, ranks: c_int, id: Opaque, rank: c_int, new: *mut Handle, config: *const Config) -> Status =
-        create(new, None, Comm::find(comm), config.into(), |new| real!(ncclCommGrow(comm, ranks, id, rank, new, config)));
+        create(new, None, Comm::find(comm), config, |new| real!(ncclCommGrow(comm, ranks, id, rank, new, config)));
 }
 
 /// NCCL's `call` writes to a variable of ours, as the program must not use a late handle before its set-up has ended.
@@ -65,7 +65,7 @@ unsafe fn create(
     new: *mut Handle,
     origin: Option<Origin>,
     parent: Option<Arc<Comm>>,
-    config: Option<*const Config>,
+    config: *const Config,
     call: impl FnOnce(*mut Handle) -> Status,
 ) -> Status {
     if new.is_null() {
@@ -74,11 +74,9 @@ unsafe fn create(
     if let Err(error) = settings::check() {
         return status::fail("creating a communicator", &error);
     }
-    let max_blocks = match config.filter(|config| !config.is_null()) {
-        // SAFETY: see the crate's contract.
-        Some(config) => unsafe { Config::max_blocks(config) },
-        None => parent.as_ref().and_then(|parent| parent.max_blocks),
-    };
+    let inherited = parent.as_ref().and_then(|parent| parent.max_blocks);
+    // SAFETY: see the crate's contract.
+    let max_blocks = if config.is_null() { inherited } else { unsafe { Config::max_blocks(config) } };
     let family = Family::join(origin, 1);
     let comm = family.new_rank(max_blocks);
     let status = call(comm.handle.as_ptr());

@@ -1,17 +1,19 @@
 //! The calls that end a communicator, or ask whether it has failed.
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
 use std::sync::Arc;
 
-use crate::abi::{Handle, IN_PROGRESS, SUCCESS, Status, export, is_error};
-use crate::comm::{Comm, lock};
-use crate::group::{self, Sequel};
-use crate::real::{self, real};
-use crate::status::report;
-use crate::tear_down::{await_calls, await_calls_briefly};
+use crate::comm::Comm;
+use crate::comm::tear_down::{await_calls, await_calls_briefly};
+use crate::exports::group::{self, Sequel};
+use crate::lock::lock;
+use crate::nccl::abi::{Handle, IN_PROGRESS, SUCCESS, Status, export, is_error};
+use crate::nccl::real::{self, real};
+use crate::status::{last_error, report};
 
 export! {
     fn ncclCommGetAsyncError(comm: Handle, state: *mut Status) -> Status = async_error(comm, state);
+    fn ncclGetLastError(comm: Handle) -> *const c_char = last_error(comm);
     fn ncclCommDestroy(comm: Handle) -> Status = destroy(comm);
     fn ncclCommAbort(comm: Handle) -> Status = abort(comm);
 

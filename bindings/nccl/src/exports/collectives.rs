@@ -5,12 +5,12 @@ use std::ffi::c_int;
 use symfuse_collectives::Collective::*;
 use symfuse_host::{Error, Stream};
 
-use crate::abi::{Handle, Opaque, RawStream, Status, export};
-use crate::call::Call;
 use crate::choice::{Choice, choose};
 use crate::comm::Comm;
-use crate::group::{self, Taken};
-use crate::real::real;
+use crate::exports::group::{self, Taken};
+use crate::nccl::abi::{Handle, Opaque, RawStream, Status, export};
+use crate::nccl::call::Call;
+use crate::nccl::real::real;
 use crate::settings::settings;
 use crate::status::{fail, report};
 use crate::tally::{self, Route};

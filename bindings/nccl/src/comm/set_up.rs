@@ -12,10 +12,11 @@ use std::time::Duration;
 use symfuse_collectives::{CollectiveOptions, Collectives};
 use symfuse_host::{Communicator, Error, Probe, Result, World};
 
-use crate::abi::{Config, Handle, IN_PROGRESS, SUCCESS, Status, is_error};
-use crate::comm::{Comm, LeftToNccl, Outcome, Rank, lock};
-use crate::family::{Family, Member};
-use crate::real::{self, real};
+use crate::comm::family::{Family, Member};
+use crate::comm::{Comm, LeftToNccl, Outcome, Rank};
+use crate::lock::lock;
+use crate::nccl::abi::{Config, Handle, IN_PROGRESS, SUCCESS, Status, is_error};
+use crate::nccl::real::{self, real};
 use crate::settings::{self, settings, tell};
 
 const BETWEEN_POLLS: Duration = Duration::from_micros(200);

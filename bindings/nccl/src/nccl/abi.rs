@@ -3,8 +3,6 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
-use symfuse_kernels::{ElementType, ReduceOp};
-
 /// `ncclResult_t`
 pub type Status = c_int;
 /// `ncclComm_t`
@@ -20,16 +18,6 @@ pub const IN_PROGRESS: Status = 7;
 
 pub fn is_error(status: Status) -> bool {
     !matches!(status, SUCCESS | IN_PROGRESS)
-}
-
-pub fn element(data_type: c_int) -> Option<ElementType> {
-    use ElementType::*;
-    [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, E4m3, E5m2].get(data_type as usize).copied()
-}
-
-pub fn built_in_operator(op: c_int) -> Option<ReduceOp> {
-    use ReduceOp::*;
-    [Sum, Product, Max, Min, Average].get(op as usize).copied()
 }
 
 #[repr(C)]
@@ -62,10 +50,10 @@ impl Config {
         net_name: ptr::null(),
     };
 
-    /// Its `maxCTAs`, if that is set.
+    /// Its `maxCTAs`, if that is set. `config` is not null.
     pub unsafe fn max_blocks(config: *const Self) -> Option<u32> {
         // SAFETY: a config has as many bytes as its first field says.
-        let is_there = !config.is_null() && unsafe { config.cast::<usize>().read() } >= size_of::<Self>();
+        let is_there = unsafe { config.cast::<usize>().read() } >= size_of::<Self>();
         // SAFETY: as above.
         is_there.then(|| unsafe { (*config).max_blocks }).and_then(|blocks| blocks.try_into().ok())
     }
@@ -114,10 +102,10 @@ macro_rules! export {
             unsafe fn call($($parameter: $type),*) -> $answer {
                 // SAFETY: see the crate's contract.
                 let answer = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| unsafe { $body }));
-                answer.unwrap_or_else(|_| $crate::abi::Answer::failed($crate::abi::INTERNAL_ERROR))
+                answer.unwrap_or_else(|_| $crate::nccl::abi::Answer::failed($crate::nccl::abi::INTERNAL_ERROR))
             }
-            $crate::abi::export!(@as stringify!($name), ($($parameter: $type),*) -> $answer, call);
-            $crate::abi::export!(@as concat!("p", stringify!($name)), ($($parameter: $type),*) -> $answer, call);
+            $crate::nccl::abi::export!(@as stringify!($name), ($($parameter: $type),*) -> $answer, call);
+            $crate::nccl::abi::export!(@as concat!("p", stringify!($name)), ($($parameter: $type),*) -> $answer, call);
         };
     )*};
     (@as $symbol:expr, ($($parameter:ident: $type:ty),*) -> $answer:ty, $call:ident) => {

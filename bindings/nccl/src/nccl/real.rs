@@ -8,7 +8,7 @@ use std::{env, mem};
 
 use libc::{RTLD_NEXT, RTLD_NOLOAD, RTLD_NOW};
 
-use crate::abi::{Handle, INVALID_USAGE, SUCCESS, SYSTEM_ERROR, Status};
+use crate::nccl::abi::{Handle, INVALID_USAGE, SUCCESS, SYSTEM_ERROR, Status};
 use crate::settings::tell;
 
 const SONAME: &CStr = c"libnccl.so.2";
@@ -33,13 +33,13 @@ pub fn inside<R>(calls: impl FnOnce() -> R) -> R {
 /// Calls one of its functions. The arguments have the parameters' types.
 macro_rules! real {
     ($name:ident($($argument:expr),*)) => {{
-        static ADDRESS: std::sync::OnceLock<Result<usize, $crate::abi::Status>> = std::sync::OnceLock::new();
-        match *ADDRESS.get_or_init(|| $crate::real::address_of(stringify!($name))) {
+        static ADDRESS: std::sync::OnceLock<Result<usize, $crate::nccl::abi::Status>> = std::sync::OnceLock::new();
+        match *ADDRESS.get_or_init(|| $crate::nccl::real::address_of(stringify!($name))) {
             Ok(address) => {
                 let function = std::mem::transmute::<usize, unsafe extern "C" fn($(real!(@type_of $argument)),*) -> _>(address);
-                $crate::real::inside(|| function($($argument),*))
+                $crate::nccl::real::inside(|| function($($argument),*))
             }
-            Err(status) => $crate::abi::Answer::failed(status),
+            Err(status) => $crate::nccl::abi::Answer::failed(status),
         }
     }};
     (@type_of $argument:expr) => { _ };

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_char, c_int};
 
-use crate::abi::{Status, Team, export};
-use crate::real::real;
+use crate::nccl::abi::{Status, Team, export};
+use crate::nccl::real::real;
 
 /// A parameter is a pointer or an integer, which a register holds whatever its type, unless it says otherwise.
 macro_rules! forward {

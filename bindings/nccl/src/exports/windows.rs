@@ -2,10 +2,11 @@
 
 use std::ffi::c_int;
 
-use crate::abi::{Handle, Status, export, is_error};
-use crate::comm::{Comm, Registration};
-use crate::group::{self, Sequel};
-use crate::real::{self, real};
+use crate::comm::Comm;
+use crate::comm::windows::Registration;
+use crate::exports::group::{self, Sequel};
+use crate::nccl::abi::{Handle, Status, export, is_error};
+use crate::nccl::real::{self, real};
 
 const COLL_SYMMETRIC: c_int = 1;
 

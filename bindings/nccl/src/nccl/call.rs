@@ -4,8 +4,8 @@ use std::ffi::c_int;
 
 use symfuse_collectives::Collective::{self, *};
 
-use crate::abi::{Handle, Opaque, RawStream, Status};
-use crate::real::real;
+use crate::nccl::abi::{Handle, Opaque, RawStream, Status};
+use crate::nccl::real::real;
 
 #[derive(Clone, Copy)]
 pub struct Call {

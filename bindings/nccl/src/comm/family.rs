@@ -9,8 +9,9 @@ use std::sync::{Arc, Mutex};
 
 use symfuse_host::Result;
 
-use crate::abi::{Handle, UniqueId};
-use crate::comm::{Comm, lock};
+use crate::comm::Comm;
+use crate::lock::lock;
+use crate::nccl::abi::{Handle, UniqueId};
 
 /// What all ranks of a communicator pass alike.
 #[derive(PartialEq)]

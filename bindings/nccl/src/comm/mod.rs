@@ -1,24 +1,24 @@
 //! What symfuse adds to each of the program's communicators.
 
+pub mod family;
+pub mod set_up;
+pub mod tear_down;
+pub mod windows;
+
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::mem;
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 
 use symfuse_collectives::Collectives;
 use symfuse_host::Communicator;
+use windows::Windows;
 
-use crate::abi::{Handle, IN_PROGRESS};
-use crate::real;
+use crate::lock::lock;
+use crate::nccl::abi::Handle;
 
 static COMMS: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
-
-/// Locks a mutex whose data no panic can leave half-changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub struct Rank {
     pub collectives: Collectives,
@@ -38,26 +38,12 @@ pub struct LeftToNccl {
     pub is_exempt: bool,
 }
 
-/// A window that NCCL may still be registering.
-pub struct Registration {
-    pub addresses: Range<u64>,
-    /// Where NCCL writes its handle.
-    pub answer: usize,
-}
-
-#[derive(Default)]
-pub struct Windows {
-    pub pending: Vec<Registration>,
-    /// The addresses of each handle.
-    pub added: BTreeMap<u64, Range<u64>>,
-}
-
 #[derive(Default)]
 pub struct Comm {
     /// NCCL writes these two, perhaps after its call has returned. The second is that of our own communicator.
     pub handle: AtomicUsize,
     pub twin: AtomicUsize,
-    /// These two are its [family](crate::family::Family)'s.
+    /// These two are its [family](crate::comm::family::Family)'s.
     pub lineage: u64,
     is_given_up: Arc<AtomicBool>,
     pub max_blocks: Option<u32>,
@@ -137,33 +123,5 @@ impl Comm {
 
     pub fn is_stopped(&self) -> bool {
         self.is_stopped.load(Ordering::Acquire)
-    }
-}
-
-impl Comm {
-    /// Adds the windows whose registration has ended. One that symfuse cannot use stays a plain buffer to it.
-    pub fn settled_windows(&self) -> MutexGuard<'_, Windows> {
-        let mut windows = lock(&self.windows);
-        // SAFETY: the program is in a call on it.
-        if windows.pending.is_empty() || unsafe { real::state(self.handle()) } == IN_PROGRESS {
-            return windows;
-        }
-        for Registration { addresses, answer } in mem::take(&mut windows.pending) {
-            // SAFETY: the program keeps the variable until it learns that the registration has ended.
-            let (window, bytes) = (unsafe { (answer as *const u64).read() }, addresses.end - addresses.start);
-            // SAFETY: it is null, or a window of these ranks.
-            let add =
-                |rank: &Rank| window != 0 && unsafe { rank.comm.add_window(addresses.start, bytes, window) }.is_ok();
-            if self.rank().is_some_and(add) {
-                windows.added.insert(window, addresses);
-            }
-        }
-        windows
-    }
-
-    pub fn remove_window(&self, window: u64) {
-        if let (Some(_), Some(rank)) = (self.settled_windows().added.remove(&window), self.rank()) {
-            let _ = rank.comm.remove_window(window);
-        }
     }
 }
