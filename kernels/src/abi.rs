@@ -274,7 +274,11 @@ pub struct Status {
     pub nccl_call: u32,
     /// Set by the host once it has told the cause of a fatal fault.
     pub is_reported: u32,
+    /// The text of a [rejection](crate::DevComm::reject), up to the first zero.
+    pub rejection: [u8; REJECTION_BYTES],
 }
+
+pub const REJECTION_BYTES: usize = 256;
 
 /// The first fault. It is in host memory, where the host can look without a CUDA call.
 #[repr(C)]
@@ -285,6 +289,7 @@ pub struct FaultRecord {
     pub block: u32,
     pub details: [u64; 2],
     /// After a [`MISMATCH`], each word of the signature of rank `details[0]` beside that of rank `details[1]`.
+    /// After a rejection, its values.
     pub signatures: [[u64; 2]; SIGNATURE_WORDS],
 }
 

@@ -96,6 +96,10 @@ fault_kinds! { |a, b|
     NoGridBarrier = 26: "the device communicator has no grid barrier; create it with `grid_barrier(true)`",
     /// A [`DenseMailbox`](crate::DenseMailbox) was used by too large a team.
     TooManyRanks = 27: "{a} ranks are more than the {b} of a dense mailbox; use a `Mailbox`",
+    /// A kernel has [rejected](crate::DevComm::reject) what it found in device memory.
+    Rejected = 28: "the kernel rejected its input, with the values {a} and {b}",
+    /// A [`PhaseBarrier`](crate::PhaseBarrier) was opened in a phase, or resumed outside one.
+    PhaseOrder = 29: "phase {a} of barrier {b} is awaited twice or never; run one receiving kernel after each sending one, in graphs too",
 }
 
 /// The first thing that went wrong in a rank's kernels. Its text names the cause and the mend.

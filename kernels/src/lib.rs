@@ -95,6 +95,7 @@ pub use self::sync::failure::poison;
 pub use self::sync::grid::GridBarrier;
 pub use self::sync::mailbox::{Flow, Mailbox, Shots};
 pub use self::sync::overlap::{await_earlier_kernels, let_next_kernel_start};
+pub use self::sync::phases::PhaseBarrier;
 pub use self::sync::ring::{Ring, Rings, Share, Span};
 pub use self::sync::signal::{Signal, Signals};
 pub use self::types::average::SumOver;

@@ -116,6 +116,11 @@ pub enum Error {
     #[non_exhaustive]
     Kernel { rank: u32, fault: Fault, report: Option<Arc<Report>> },
 
+    /// A kernel has [rejected](symfuse_kernels::DevComm::reject) data in device memory. The communicator stays failed.
+    #[error("on rank {rank}, {message}")]
+    #[non_exhaustive]
+    Rejected { rank: u32, message: String },
+
     /// The CPU back end has found a mistake that a GPU need not have shown. The communicator stays failed.
     #[error("{0}")]
     Report(Arc<Report>),
@@ -166,7 +171,7 @@ impl Error {
         match self {
             Self::Cuda { .. } | Self::Ptx { .. } => cuda,
             Self::NoGpu(_) | Self::NoNccl(_) | Self::Nccl { .. } => system,
-            Self::InvalidArgument(_) => argument,
+            Self::InvalidArgument(_) | Self::Rejected { .. } => argument,
             Self::RankFailed { .. } | Self::SomeRankFailed { .. } => remote,
             Self::Kernel { fault, .. } if fault.kind() == FaultKind::PeerFailed => remote,
             Self::RankMissing { .. } | Self::RanksLate { .. } | Self::GpuBusy { .. } => timeout,

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use symfuse_kernels::FaultKind;
 use symfuse_kernels::abi::{self, FaultRecord, Status, WAIT_UNIT_BITS};
 
 use crate::common::signature::Catalogue;
@@ -92,6 +93,9 @@ impl Health {
     fn explain(&self, record: FaultRecord) -> Error {
         let (rank, [first, second]) = (self.rank, record.details.map(|detail| detail as u32));
         match (record.decode(), record.kind) {
+            (Some(fault), _) if fault.kind() == FaultKind::Rejected => {
+                Error::Rejected { rank, message: self.rejection(record.signatures.as_flattened()) }
+            }
             (Some(fault), _) => Error::Kernel { rank, fault, report: self.report.get().cloned() },
             (_, abi::MISMATCH) => self.catalogue.explain_mismatch([first, second], record.signatures),
             (_, abi::REFUSED) => Error::RanksDisagree(format!(
@@ -101,6 +105,13 @@ impl Health {
             (_, abi::CORRUPTED) => Error::SomeRankFailed { rank },
             _ => Error::Unsupported(format!("a kernel failed on rank {rank}; its PTX is newer than this library")),
         }
+    }
+
+    fn rejection(&self, values: &[u64]) -> String {
+        // SAFETY: a kernel writes the text before the record's `kind`.
+        let text = unsafe { ptr::read_volatile(&raw const (*self.status).rejection) };
+        let text = String::from_utf8_lossy(&text).trim_end_matches('\0').to_owned();
+        values.iter().fold(text, |text, &value| text.replacen("{}", &(value as i64).to_string(), 1))
     }
 
     /// Kernels that wait look here every few milliseconds. An earlier cause stays.
@@ -114,7 +125,7 @@ impl Health {
 
     /// Fails as a kernel does that finds `peer` failed.
     pub fn fail_for(&self, peer: u32) {
-        let (kind, details) = (symfuse_kernels::FaultKind::PeerFailed as u32, [peer.into(), 0]);
+        let (kind, details) = (FaultKind::PeerFailed as u32, [peer.into(), 0]);
         self.fail(self.explain(FaultRecord { kind, details, ..bytemuck::Zeroable::zeroed() }));
     }
 

@@ -56,7 +56,7 @@ impl<'a> Running<'a> {
 
     pub fn launches(&'a self, signed: Signed, sides: &'a [Side]) -> Launches<'a> {
         self.signed.set(signed);
-        self.output.set(sides.iter().find(|side| side.is_written).map(output_of).unwrap_or_default());
+        self.output.set(sides.iter().find(|side| side.is_poisoned).map(output_of).unwrap_or_default());
         Launches { call: self, stream: self.stream, is_early: false, buffers: sides, unstaged: None }.staging(&[])
     }
 
@@ -104,7 +104,7 @@ impl<'a> Running<'a> {
             // SAFETY: the outputs are the call's buffers.
             unsafe { self.executor.control.launch(dev_comm, Step::END, signature, self.stream) }
         };
-        let mut outputs = sides.iter().filter(|side| side.is_written).map(output_of);
+        let mut outputs = sides.iter().filter(|side| side.is_poisoned).map(output_of);
         if outputs.clone().count() > 1 { outputs.try_for_each(end) } else { end(self.output.get()) }
     }
 

@@ -30,6 +30,7 @@ pub struct Buffer<'a> {
     pub(crate) is_shared: [bool; 2],
     /// Whether it is to be treated as a plain buffer.
     is_staged: bool,
+    is_spared: bool,
     memory: Memory<'a>,
     tracker: Option<Tracker<'a>>,
 }
@@ -102,6 +103,12 @@ impl<'a> Buffer<'a> {
         Self { is_staged: true, ..self }
     }
 
+    /// A failure does not poison it, because another output tells which of its elements are results.
+    #[must_use]
+    pub fn spared(self) -> Self {
+        Self { is_spared: true, ..self }
+    }
+
     /// Its argument's name.
     pub fn name(&self) -> &'static str {
         self.name
@@ -138,7 +145,7 @@ impl<'a> Buffer<'a> {
         stream: Option<Stream<'_>>,
         tracking: Option<&'b Tracking<'b>>,
     ) -> Result<(Side, Option<InUse<'b>>)> {
-        let Self { name, len, item_bytes, is_written, is_shared, is_staged, .. } = *self;
+        let Self { name, len, item_bytes, is_written, is_shared, is_staged, is_spared, .. } = *self;
         require!(is_written || !is_shared[1], "`{name}` is an `Input`, and peers store to it; make it an `Output`");
         let known = match self.memory {
             Memory::Tracked => None,
@@ -160,7 +167,8 @@ impl<'a> Buffer<'a> {
         let is_staged = is_shared != [false; 2] && len > 0 && !place.is_symmetric();
         let is_read = !is_written || is_shared[0];
         let (len, item_bytes) = (len as u64, item_bytes as u64);
-        Ok((Side { name, place, chunks: 1, len, item_bytes, is_staged, is_read, is_written }, in_use))
+        let is_poisoned = is_written && !is_spared;
+        Ok((Side { name, place, chunks: 1, len, item_bytes, is_staged, is_read, is_written, is_poisoned }, in_use))
     }
 }
 

@@ -90,6 +90,8 @@ pub struct Side {
     pub is_read: bool,
     /// Whether they are copied out.
     pub is_written: bool,
+    /// Whether a failure sets every bit of it.
+    pub is_poisoned: bool,
 }
 
 impl Side {

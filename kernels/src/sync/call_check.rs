@@ -27,7 +27,7 @@ pub(super) const HAS_SIGNATURE: u64 = 8;
 /// The count at the last refusal, and how many there have been.
 const REFUSALS: u64 = 16;
 pub(super) const SIGNATURE: u64 = 24;
-/// How many calls have gone through rings and dense mailboxes, whose own counters are in other windows.
+/// How many calls have gone through rings, dense mailboxes and phase barriers, whose own counters are in other windows.
 const CALLS: u64 = SIGNATURE + 8 * abi::SIGNATURE_WORDS as u64;
 
 /// The values of a failure flag. An abort ends no peer's wait: its program may be about to abort that peer too.
@@ -158,6 +158,17 @@ pub unsafe fn withdraw_notice(comm: &abi::DevComm) {
 pub unsafe fn will_never_come(comm: &abi::DevComm, missing: u32) -> bool {
     // SAFETY: see the module's contract.
     is_signed_first_block(comm) && unsafe { failure_flag(comm, missing) == FAILED || mismatched_peer(comm) != NOBODY }
+}
+
+/// Whether `missing` has failed, and no first block is waiting that would tell more of why.
+#[inline(always)]
+pub unsafe fn has_broken_off(comm: &abi::DevComm, missing: u32) -> bool {
+    // SAFETY: see the module's contract.
+    is_signed(comm)
+        && unsafe {
+            failure_flag(comm, missing) == FAILED
+                && memory::peek_word(address_on(comm, comm.resources.lsa_rank, NOTICE)) == 0
+        }
 }
 
 /// Posts this rank's notice, and finds a rank that waits at the same point in another call or was

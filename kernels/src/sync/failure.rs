@@ -2,10 +2,10 @@
 
 use core::mem::offset_of;
 
-use crate::abi::{self, ABORTED, FATAL, Status};
-use crate::arch::{memory, thread, trace};
+use crate::abi::{self, ABORTED, FATAL, FaultRecord, REJECTION_BYTES, Status, WATCHED};
+use crate::arch::{memory, thread, trace, unrolled};
 use crate::coop::{Block, Coop};
-use crate::fault::{self, Timeout};
+use crate::fault::{self, FaultKind, Timeout};
 use crate::memory::comm::DevComm;
 use crate::sync::call_check;
 
@@ -93,6 +93,49 @@ unsafe fn raise_alarm(sink: u64) {
 }
 
 impl DevComm {
+    /// Fails the rank for bad data that only a kernel can see, such as an index in device memory.
+    ///
+    /// The host's error has the first 256 bytes of `message`, with up to eight `values` in place of each `{}`. It is
+    /// formatted there, so a kernel pays only for the test. If several threads make the call, the first one's counts.
+    ///
+    /// ```
+    /// # use symfuse_kernels::*;
+    /// unsafe fn check(comm: &DevComm, id: i32, limit: i32) -> Result<(), Timeout> {
+    ///     if id < limit { Ok(()) } else { Err(unsafe { comm.reject("id {} is not below {}", [id.into(), limit.into()]) }) }
+    /// }
+    /// ```
+    ///
+    /// # Safety
+    ///
+    /// This is the launch's communicator.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub unsafe fn reject<const N: usize>(&self, message: &'static str, values: [i64; N]) -> Timeout {
+        const { assert!(N <= 2 * abi::SIGNATURE_WORDS, "a rejection has up to eight values") };
+        core::hint::cold_path();
+        let (sink, details) = (self.0.fault_sink, [0, 1].map(|index| values.get(index).map_or(0, |&it| it as u64)));
+        // SAFETY: the sink is live, and the record of a watched one starts a status.
+        unsafe {
+            fault::record(
+                sink,
+                FaultKind::Rejected as u32,
+                details,
+                #[inline(always)]
+                |record| {
+                    unrolled!(index < N => {
+                        let at = offset_of!(FaultRecord, signatures) + 8 * index;
+                        memory::store_bits(record + at as u64, 8, values[index] as u64);
+                    });
+                    let room = if fault::flags(sink) & WATCHED == 0 { 0 } else { REJECTION_BYTES };
+                    for (index, byte) in message.bytes().take(room).enumerate() {
+                        thread::keep_rolled();
+                        memory::store_bits(record + (offset_of!(Status, rejection) + index) as u64, 1, byte.into());
+                    }
+                },
+            );
+        }
+        Timeout
+    }
+
     /// Runs `work`, and then fails if an earlier launch of the same call has.
     ///
     /// A kernel that waits for no peer would not notice that, and as a call's last launch would overwrite

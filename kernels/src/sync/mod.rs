@@ -13,5 +13,6 @@ pub mod mailbox;
 #[cfg(test)]
 mod models;
 pub mod overlap;
+pub mod phases;
 pub mod ring;
 pub mod signal;
