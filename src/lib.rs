@@ -1,7 +1,7 @@
 //! Fused GPU communication kernels in Rust, over NCCL's symmetric memory.
 //!
 //! This crate is the host interface. Device code is in [`kernels`], and `symfuse-builder` compiles it to PTX.
-//! The default feature `collectives` adds the ready-made collectives.
+//! The default feature `collectives` adds the ready-made collectives, and `moe` a mixture of experts' dispatch and combine.
 //!
 //! ```
 //! use symfuse::{CollectiveOptions, Collectives, Options, Sum, World, bf16};
@@ -29,6 +29,8 @@ pub use symfuse_kernels as kernels;
 pub use symfuse_kernels::{
     Element, ElementType, F8E4M3, F8E5M2, Fault, FaultKind, Max, Min, Product, ReduceOp, Sum, bf16, f16,
 };
+#[cfg(feature = "moe")]
+pub use symfuse_moe as moe;
 
 /// Compiles and runs the examples in the manual.
 #[cfg(doctest)]

@@ -21,6 +21,7 @@ const SYMFUSE: Layers = Layers {
         &["kernels"],
         &[
             "collectives/device/*",
+            "moe/device",
             "bindings/c/linkable",
             "benches/device",
             "tests/device",
@@ -29,7 +30,7 @@ const SYMFUSE: Layers = Layers {
             "bindings/python/tests/kernels",
         ],
         &["host"],
-        &["collectives"],
+        &["collectives", "moe"],
         &["bindings/c", "bindings/c/cbindgen", "bindings/nccl", "bindings/python", "tests/support"],
         &["benches/harness"],
         &["."],
@@ -76,7 +77,7 @@ const SYMFUSE: Layers = Layers {
         ("symfuse_host", &["common", "nccl", "backend", "comm", "memory", "launch"]),
     ],
     core: &["symfuse_kernels", "symfuse_host", "symfuse_builder", "symfuse"],
-    customers: &["collectives/*", "bindings/*", "examples/*", "src/bin/*"],
+    customers: &["collectives/*", "moe/*", "bindings/*", "examples/*", "src/bin/*"],
     boundary: Boundary {
         module: "symfuse_host::backend",
         behind: &["cpu", "gpu"],
