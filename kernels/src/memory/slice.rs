@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use crate::arch::atomic::Numbers;
 use crate::arch::{memory, thread, trace};
+use crate::checks;
 use crate::fault::{self, FaultKind};
 use crate::memory::atomic::Atomic;
 use crate::memory::operand::Operand;
@@ -45,6 +46,11 @@ fn reaches<T>(address: u64, len: u64, end: Option<u64>, action: &str) -> bool {
         fault::raise(FaultKind::OutOfBounds, [end - 1, len]);
     }
     end <= len
+}
+
+#[inline(always)]
+fn element<T>(address: u64, index: impl Count) -> u64 {
+    address + index.widen().unwrap_or(0) * size_of::<T>() as u64
 }
 
 macro_rules! slices {
@@ -117,6 +123,22 @@ macro_rules! slices {
                     None => T::zeroed(),
                 }
             }
+
+            /// Like [`read`](Self::read), but a GPU tests the index only with the `checks` feature. That keeps the test
+            /// and its report out of a kernel whose every instruction counts.
+            ///
+            /// # Safety
+            ///
+            /// As there, and the index is in bounds.
+            #[inline(always)]
+            #[track_caller]
+            pub unsafe fn read_unchecked(self, index: impl Count) -> T
+            where
+                T: Pod,
+            {
+                // SAFETY: the same contract.
+                unsafe { if checks::ENABLED { self.read(index) } else { memory::load_value(element::<T>(self.address, index)) } }
+            }
         }
 
         impl<T: Element> Operand for $name<T> {
@@ -164,6 +186,24 @@ impl<T: Pod> SliceMut<T> {
         if let Some(address) = self.address_of(index, "writes") {
             // SAFETY: the same contract, and the element is in bounds.
             unsafe { memory::store_value(address, value) }
+        }
+    }
+
+    /// Like [`write`](Self::write), with the test of [`read_unchecked`](Self::read_unchecked).
+    ///
+    /// # Safety
+    ///
+    /// As there, and the index is in bounds.
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn write_unchecked(self, index: impl Count, value: T) {
+        // SAFETY: the same contract.
+        unsafe {
+            if checks::ENABLED {
+                self.write(index, value)
+            } else {
+                memory::store_value(element::<T>(self.address, index), value)
+            }
         }
     }
 

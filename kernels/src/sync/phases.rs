@@ -105,6 +105,7 @@ impl PhaseBarrier {
             if block.sync_all(!has_failed & (opener == if is_in_phase { mark(&comm) } else { 0 })) {
                 return Ok(Self { comm, address: state.on_first_rank(), word, hash, has_failed: false });
             }
+            core::hint::cold_path();
             fault::raise_to(comm.fault_sink, FaultKind::PhaseOrder, [word >> 32, block.index().into()]);
             Err(Timeout)
         }
@@ -224,6 +225,7 @@ impl PhaseBarrier {
                     || deadline.is_time_to_look()
                         && (deadline.look(comm, peer, true) || call_check::has_broken_off(comm, peer))
                 {
+                    core::hint::cold_path();
                     give_up(comm, Block::this().index(), peer);
                     return false;
                 }
