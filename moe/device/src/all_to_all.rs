@@ -65,9 +65,9 @@ kernel! {
                 start += count;
             }
             let sent = link.in_bank(barrier.next_bank(), inbox.counts);
-            share(team.size(), Turn::among_blocks(), |rank| {
-                sent.peer_slice(team, rank).write(team.rank(), counts.read(rank) as u32);
-            });
+            for rank in share(team.size(), Turn::among_blocks()) {
+                sent.peer_slice(team, rank).write_unchecked(team.rank(), counts.read(rank) as u32);
+            }
             link.end_sending(barrier)
         }
     }
@@ -80,21 +80,20 @@ kernel! {
         let (Parts { link, row_bytes, .. }, ranks, mut start) = (inbox, comm.lsa_team().size(), 0);
         // SAFETY: see the crate's contract. The senders have ended.
         unsafe {
-            await_earlier_kernels(&comm);
-            let bank = PhaseBarrier::open(&comm, link.barrier)?.last_bank();
+            let bank = link.filled_bank(&comm)?;
             let (sent, slots) = (link.in_bank(bank, inbox.counts).local_slice(), link.in_bank(bank, inbox.slots));
-            let total: u64 = (0..ranks).map(|rank| u64::from(sent.read(rank))).sum();
+            let total: u64 = (0..ranks).map(|rank| u64::from(sent.read_unchecked(rank))).sum();
             if total > len {
                 let message = "the ranks have sent {} rows, and `recv` has room for {}; receive into a longer one";
                 return Err(comm.reject(message, [total as i64, len as i64]));
             }
             for rank in 0..ranks {
                 keep_rolled();
-                let (from, count) = (slots.add(u64::from(rank) * inbox.slot_bytes), u64::from(sent.read(rank)));
+                let (from, count) = (slots.add(u64::from(rank) * inbox.slot_bytes), u64::from(sent.read_unchecked(rank)));
                 copy(rank, from.local() as u64, rows + start * row_bytes, count * row_bytes);
                 start += count;
             }
-            share(ranks, Turn::among_blocks(), |rank| counts.write(rank, sent.read(rank) as i32));
+            share(ranks, Turn::among_blocks()).for_each(|rank| counts.write_unchecked(rank, sent.read_unchecked(rank) as i32));
             Ok(())
         }
     }

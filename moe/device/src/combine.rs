@@ -58,11 +58,12 @@ impl Return {
         // SAFETY: see the crate's contract.
         let origin = unsafe {
             if self.offsets.is_empty() {
-                let is_routed = warp.thread_rank() < top_k && self.labels.read(row * top_k + warp.thread_rank()) >= 0;
+                let is_routed =
+                    warp.thread_rank() < top_k && self.labels.read_unchecked(row * top_k + warp.thread_rank()) >= 0;
                 let capacity = self.capacity.max(1);
                 (warp.ballot(is_routed).count > 0).then_some([row / capacity, team.rank(), row % capacity])
             } else {
-                let (route, capacity) = (self.labels.read(row), self.to.capacity.max(1));
+                let (route, capacity) = (self.labels.read_unchecked(row), self.to.capacity.max(1));
                 if !(-1..(team.size() * capacity * top_k) as i32).contains(&route) {
                     let message =
                         "row {} has the origin {}, which is no route; pass the `origins` that the dispatch gave";
@@ -82,7 +83,7 @@ impl Return {
         // SAFETY: see the crate's contract.
         unsafe {
             let (rows, message) = (
-                self.offsets.read(last),
+                self.offsets.read_unchecked(last),
                 "`offsets` ends at {}, and there are {} rows; pass those that the dispatch gave",
             );
             let is_valid = rows as u32 <= self.capacity;
@@ -117,7 +118,7 @@ impl Combine {
                 routes.rank(piece.row, team.size()).map(
                     #[inline(always)]
                     |_| Stop {
-                        weight: if routes.weights.is_empty() { 1.0 } else { routes.weights.read(route) },
+                        weight: if routes.weights.is_empty() { 1.0 } else { routes.weights.read_unchecked(route) },
                         ..from.stop(comm, team.rank(), pick, piece)
                     },
                 )
@@ -145,7 +146,6 @@ kernel! {
             let barrier = PhaseBarrier::open(&comm, call.link.barrier)?;
             let to = Results { rows: call.link.in_bank(barrier.next_bank(), call.to.rows), ..call.to };
             let outcome = pieces(call.rows_in_use(&comm)?, to.row_bytes).try_for_each(#[inline(always)] |piece| {
-                keep_rolled();
                 let stop = |[rank, index, row]: [u32; 3]| to.stop(&comm, rank, index, Piece { row, ..piece });
                 Stops::gather(call.origin(&comm, piece.row)?.map(stop)).copy(piece.at(call.rows, to.row_bytes), piece.bytes);
                 Ok(())
@@ -160,6 +160,7 @@ kernel! {
     #[max_threads(crate::THREADS)]
     pub unsafe fn symfuse_moe_combine<T: Element<Wide = f32>>(comm: DevComm, call: Combine) -> Result<(), Timeout> {
         let (Combine { link, routes, .. }, warp) = (call, Warp::this());
+        let pieces = pieces(routes.tokens, call.from.row_bytes);
         // SAFETY: see the crate's contract. The peers' windows are read only between the two phases.
         unsafe {
             await_earlier_kernels(&comm);
@@ -170,7 +171,7 @@ kernel! {
             }
             routes.check(&comm)?;
             let from = Results { rows: link.in_bank(barrier.last_bank(), call.from.rows), ..call.from };
-            let mut work = pieces(routes.tokens, from.row_bytes)
+            let mut work = pieces
                 .map(#[inline(always)] |piece| (piece, call.sources(&comm, from, piece)))
                 .peekable();
             work.peek();
@@ -178,7 +179,6 @@ kernel! {
                 barrier.wait()?;
             }
             for (piece, sources) in work {
-                keep_rolled();
                 let to = GlobalPtr::<T>::new(piece.at(call.output, from.row_bytes));
                 let count = piece.bytes / size_of::<T>() as u32;
                 let weighted = hooks(Sum).before(|value: f32, source, _| value * sources.get(source).weight);

@@ -5,7 +5,7 @@ use symfuse_kernels::*;
 
 use crate::dispatch::Slots;
 use crate::link::Link;
-use crate::work::{Piece, Stop, Stops, expert_words, pieces, share};
+use crate::work::{Piece, Stop, Stops, expert_words, pieces, share, steps};
 
 /// The parameters of a delivery.
 #[repr(C)]
@@ -44,20 +44,7 @@ struct Inbox<'a> {
     ranks: u32,
 }
 
-impl<'a> Inbox<'a> {
-    #[inline(always)]
-    unsafe fn open(comm: &DevComm, call: &'a Deliver) -> Result<Self, Timeout> {
-        // SAFETY: see the crate's contract.
-        unsafe {
-            await_earlier_kernels(comm);
-            Ok(Self {
-                call,
-                bank: PhaseBarrier::open(comm, call.link.barrier)?.last_bank(),
-                ranks: comm.lsa_team().size(),
-            })
-        }
-    }
-
+impl Inbox<'_> {
     #[inline(always)]
     fn part<T>(&self, place: SymPtr<T>) -> SliceMut<T> {
         self.call.link.in_bank(self.bank, place).local_slice()
@@ -68,7 +55,7 @@ impl<'a> Inbox<'a> {
     unsafe fn most_tokens(&self) -> (u32, u32) {
         // SAFETY: the senders have ended.
         (0..self.ranks)
-            .map(|rank| (unsafe { self.part(self.call.from.tokens).read(rank) }, rank))
+            .map(|rank| (unsafe { self.part(self.call.from.tokens).read_unchecked(rank) }, rank))
             .fold((0, 0), Ord::max)
     }
 
@@ -79,8 +66,8 @@ impl<'a> Inbox<'a> {
         let route = (sender * from.capacity + token) * top_k + lane;
         // SAFETY: the senders have ended.
         let id = unsafe {
-            let is_sent = lane < *top_k && token < self.part(from.tokens).read(sender);
-            if is_sent { self.part(from.ids).read(route) } else { -1 }
+            let is_sent = lane < *top_k && token < self.part(from.tokens).read_unchecked(sender);
+            if is_sent { self.part(from.ids).read_unchecked(route) } else { -1 }
         };
         (id >= 0).then_some((route, id as u32))
     }
@@ -89,7 +76,9 @@ impl<'a> Inbox<'a> {
     #[inline(always)]
     unsafe fn count_before(&self, expert: u32, sender: u32) -> u32 {
         // SAFETY: the senders have ended.
-        (0..sender).map(|rank| unsafe { self.part(self.call.from.counts).read(expert * self.ranks + rank) }).sum()
+        (0..sender)
+            .map(|rank| unsafe { self.part(self.call.from.counts).read_unchecked(expert * self.ranks + rank) })
+            .sum()
     }
 
     /// Copies a piece of a token to each of the caller's rows that a lane brings.
@@ -104,7 +93,8 @@ impl<'a> Inbox<'a> {
                 Piece { row: slot, ..piece }.at(self.part(from.rows).as_ptr() as u64, from.row_bytes),
                 piece.bytes,
             );
-            let place = |row| scales.part(u64::from(row) * u64::from(count), count);
+            let place =
+                |row| SliceMut::from_raw(scales.as_ptr() as u64 + 4 * u64::from(row) * u64::from(count), count.into());
             stops.copy_scales(self.part(from.scales).into(), slot, count, place);
         }
     }
@@ -115,7 +105,7 @@ unsafe fn by_rank(comm: &DevComm, call: &Deliver) -> Result<(), Timeout> {
     let (Deliver { from, capacity, top_k, .. }, warp) = (*call, Warp::this());
     // SAFETY: see the crate's contract. The warps' pieces are disjoint.
     unsafe {
-        let inbox = Inbox::open(comm, call)?;
+        let inbox = Inbox { call, bank: call.link.filled_bank(comm)?, ranks: comm.lsa_team().size() };
         let (most, sender) = inbox.most_tokens();
         if most > capacity {
             let message =
@@ -123,14 +113,16 @@ unsafe fn by_rank(comm: &DevComm, call: &Deliver) -> Result<(), Timeout> {
             return Err(comm.reject(message, [sender, most, capacity].map(i64::from)));
         }
         for piece in pieces(inbox.ranks * capacity, from.row_bytes) {
-            keep_rolled();
             let (sender, token) = (piece.row / capacity.max(1), piece.row % capacity.max(1));
             let route = inbox.route(sender, token);
             if piece.start == 0 && warp.thread_rank() < top_k {
                 let at = piece.row * top_k + warp.thread_rank();
-                call.labels.write(at, route.map_or(-1, |(_, expert)| expert as i32));
+                call.labels.write_unchecked(at, route.map_or(-1, |(_, expert)| expert as i32));
                 if !call.weights.is_empty() {
-                    call.weights.write(at, route.map_or(0.0, |(route, _)| inbox.part(from.weights).read(route)));
+                    call.weights.write_unchecked(
+                        at,
+                        route.map_or(0.0, |(route, _)| inbox.part(from.weights).read_unchecked(route)),
+                    );
                 }
             }
             let is_needed = warp.ballot(route.is_some()).count > 0;
@@ -149,19 +141,19 @@ unsafe fn by_expert(comm: &DevComm, call: &Deliver) -> Result<(), Timeout> {
     let label = |row: u32, origin: i32, weight: f32| {
         // SAFETY: one thread has each row.
         unsafe {
-            call.labels.write(row, origin);
-            (!call.weights.is_empty()).then(|| call.weights.write(row, weight));
+            call.labels.write_unchecked(row, origin);
+            (!call.weights.is_empty()).then(|| call.weights.write_unchecked(row, weight));
         }
     };
     // SAFETY: see the crate's contract. The warps' pieces are disjoint, and a sync follows the offsets' writes.
     unsafe {
-        let inbox = Inbox::open(comm, call)?;
+        let inbox = Inbox { call, bank: call.link.filled_bank(comm)?, ranks: comm.lsa_team().size() };
         while first < experts {
             keep_rolled();
             let expert = first + block.thread_rank();
             let room = if expert < experts { room_for(inbox.count_before(expert, inbox.ranks)) } else { 0 };
             let end = total + block.inclusive_scan(room, |a, b| a + b);
-            (expert < experts).then(|| offsets.write(expert, end - room));
+            (expert < experts).then(|| offsets.write_unchecked(expert, end - room));
             (first, total) = (first + block.size(), block.broadcast(end, block.size() - 1));
         }
         block.sync();
@@ -172,18 +164,18 @@ unsafe fn by_expert(comm: &DevComm, call: &Deliver) -> Result<(), Timeout> {
 
         let (most, _) = inbox.most_tokens();
         for piece in pieces(inbox.ranks * most, from.row_bytes) {
-            keep_rolled();
             let (sender, token) = (piece.row / most.max(1), piece.row % most.max(1));
             let row = inbox.route(sender, token).map(
                 #[inline(always)]
                 |(route, expert)| {
-                    let row =
-                        offsets.read(expert) + inbox.count_before(expert, sender) + inbox.part(from.places).read(route);
+                    let row = offsets.read_unchecked(expert)
+                        + inbox.count_before(expert, sender)
+                        + inbox.part(from.places).read_unchecked(route);
                     if piece.start == 0 {
                         label(
                             row,
                             route as i32,
-                            if from.has_weights != 0 { inbox.part(from.weights).read(route) } else { 0.0 },
+                            if from.has_weights != 0 { inbox.part(from.weights).read_unchecked(route) } else { 0.0 },
                         );
                     }
                     row
@@ -191,20 +183,13 @@ unsafe fn by_expert(comm: &DevComm, call: &Deliver) -> Result<(), Timeout> {
             );
             inbox.copy(sender, token, piece, row);
         }
-        share(
-            experts + 1,
-            Turn::among_blocks(),
-            #[inline(always)]
-            |expert| {
-                if expert == experts {
-                    return call.offsets.write(expert, total as i32);
-                }
-                let (offset, count) = (offsets.read(expert), inbox.count_before(expert, inbox.ranks));
-                call.offsets.write(expert, offset as i32);
-                call.counts.write(expert, count as i32);
-                (offset + count..offset + room_for(count)).for_each(|padding| label(padding, -1, 0.0));
-            },
-        );
+        for expert in share(experts, Turn::among_blocks()) {
+            let (offset, count) = (offsets.read_unchecked(expert), inbox.count_before(expert, inbox.ranks));
+            call.offsets.write_unchecked(expert, offset as i32);
+            call.counts.write_unchecked(expert, count as i32);
+            steps(offset + count, 1, offset + room_for(count)).for_each(|padding| label(padding, -1, 0.0));
+        }
+        share(1, Turn::among_blocks()).for_each(|_| call.offsets.write_unchecked(experts, total as i32));
     }
     Ok(())
 }

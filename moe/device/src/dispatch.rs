@@ -6,7 +6,7 @@ use symfuse_kernels::*;
 use crate::link::Link;
 use crate::quantise::{SCALE_GROUP, quantise};
 use crate::routes::Routes;
-use crate::work::{Piece, Stop, Stops, expert_words, pieces, share};
+use crate::work::{Piece, Stop, Stops, expert_words, pieces, share, steps};
 
 /// Where a rank receives: in the caller's windows, or in the inbox. Token `t` of rank `r` has slot `r * capacity + t`.
 #[repr(C)]
@@ -52,11 +52,23 @@ pub struct Dispatch {
     pub to: Slots,
 }
 
+/// What the rank that has a route's expert is told of it.
+#[derive(Clone, Copy)]
+struct Label {
+    route: u32,
+    owner: u32,
+    id: i32,
+    weight: f32,
+}
+
 impl Dispatch {
     /// `send` moves a piece to its stops. It also gets the bank.
     #[inline(always)]
     unsafe fn run(&self, comm: &DevComm, send: impl Fn(u32, Piece, Stops)) -> Result<(), Timeout> {
         let (Self { link, routes, to, .. }, team) = (self, comm.lsa_team());
+        // Every rank hears of every route, if only that it is not its own. The caller's further slots are emptied.
+        let labels = if link.is_direct() { to.capacity * routes.experts.top_k } else { routes.ids.len };
+        let (labels, pieces) = (share(labels, Turn::among_blocks()), pieces(routes.tokens, to.row_bytes));
         // SAFETY: see the crate's contract. A slot has one sender, and its owner has left it: by the opening phase if it
         // is the caller's, and by the last call's if it is in the next bank.
         unsafe {
@@ -69,27 +81,34 @@ impl Dispatch {
                 barrier.arrive_relaxed();
             }
 
-            let own_rows = link.in_bank(bank, to.rows).add(self.slot(comm, 0) * u64::from(to.row_bytes));
-            let mut work = pieces(routes.tokens, to.row_bytes)
+            // The first of each is worked out while the arrivals travel.
+            let mut labels = labels
                 .map(
                     #[inline(always)]
-                    |piece| {
-                        let stop = |rank| Stop::new(piece.at(own_rows.peer(team, rank) as u64, to.row_bytes), rank);
-                        (piece, Stops::gather(routes.distinct_rank(piece.row, team.size()).map(stop)))
-                    },
+                    |route| self.label(comm, route),
                 )
                 .peekable();
-            // The first piece is routed while the arrivals travel.
-            work.peek();
+            let mut pieces = pieces
+                .map(
+                    #[inline(always)]
+                    |piece| (piece, self.destinations(comm, bank, piece)),
+                )
+                .peekable();
+            labels.peek();
+            pieces.peek();
             if link.is_direct() {
                 barrier.wait()?;
             }
-            for (piece, stops) in work {
-                keep_rolled();
+            for (piece, stops) in pieces {
                 send(bank, piece, stops);
             }
+            for label in labels {
+                self.send_label(comm, bank, label);
+            }
 
-            self.send_routes(comm, bank);
+            for rank in share(if link.is_direct() { 0 } else { team.size() }, Turn::among_blocks()) {
+                link.in_bank(bank, to.tokens).peer_slice(team, rank).write_unchecked(team.rank(), routes.tokens);
+            }
             if routes.is_by_expert != 0 {
                 self.send_places(comm, bank);
             }
@@ -97,48 +116,56 @@ impl Dispatch {
         }
     }
 
+    /// A piece's places on the ranks that need it. The whole warp makes the call.
     #[inline(always)]
-    fn slot(&self, comm: &DevComm, token: u32) -> u64 {
-        (comm.lsa_team().rank() * self.to.capacity + token).into()
+    unsafe fn destinations(&self, comm: &DevComm, bank: u32, piece: Piece) -> Stops {
+        let (rows, slot) = (self.link.in_bank(bank, self.to.rows), Piece { row: self.slot(comm, piece.row), ..piece });
+        let stop = |rank| Stop::new(slot.at(rows.peer(comm, rank) as u64, self.to.row_bytes), rank);
+        // SAFETY: the ids have been checked.
+        unsafe { Stops::gather(self.routes.distinct_rank(piece.row, comm.lsa_team().size()).map(stop)) }
+    }
+
+    #[inline(always)]
+    fn slot(&self, comm: &DevComm, token: u32) -> u32 {
+        comm.lsa_team().rank() * self.to.capacity + token
     }
 
     /// The scales of a token on `rank`, from its group `first` on.
     #[inline(always)]
     fn scales_on(&self, comm: &DevComm, bank: u32, rank: u32, token: u32, first: u32) -> SliceMut<f32> {
-        let start = self.slot(comm, token) * u64::from(self.to.row_scales) + u64::from(first);
+        let start = u64::from(self.slot(comm, token)) * u64::from(self.to.row_scales) + u64::from(first);
         self.link.in_bank(bank, self.to.scales).add(start).peer_slice(comm, rank)
     }
 
-    /// Every rank hears of every route, if only that it is not its own. The caller's slots beyond the tokens are emptied.
     #[inline(always)]
-    unsafe fn send_routes(&self, comm: &DevComm, bank: u32) {
+    unsafe fn label(&self, comm: &DevComm, route: u32) -> Label {
+        let (routes, ranks) = (&self.routes, comm.lsa_team().size());
+        // SAFETY: the ids have been checked, and there are as many weights.
+        unsafe {
+            let has_weight = route < routes.ids.len && self.to.has_weights != 0;
+            let weight = if has_weight { routes.weights.read_unchecked(route) } else { 0.0 };
+            let Some(expert) = (route < routes.ids.len).then(|| routes.expert(route)).flatten() else {
+                return Label { route, owner: u32::MAX, id: -1, weight };
+            };
+            let owner = routes.experts.owner(expert, ranks);
+            Label { route, owner, id: (expert - routes.experts.first_on(owner, ranks)) as i32, weight }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn send_label(&self, comm: &DevComm, bank: u32, Label { route, owner, id, weight }: Label) {
         let (Self { link, routes, to, .. }, team) = (self, comm.lsa_team());
-        let first = self.slot(comm, 0) * u64::from(routes.experts.top_k);
-        let (ids, weights) = (link.in_bank(bank, to.ids).add(first), link.in_bank(bank, to.weights).add(first));
-        let count = if link.is_direct() { to.capacity * routes.experts.top_k } else { routes.ids.len };
-        // SAFETY: as in `run`.
-        share(
-            count,
-            Turn::among_blocks(),
-            #[inline(always)]
-            |route| unsafe {
-                let expert = if route < routes.ids.len { routes.expert(route) } else { None };
-                let owner = expert.map(|expert| routes.experts.owner(expert, team.size()));
-                let id = expert.unwrap_or(0) - routes.experts.first_on(owner.unwrap_or(0), team.size());
-                let weight = if expert.is_some() && to.has_weights != 0 { routes.weights.read(route) } else { 0.0 };
-                for rank in 0..team.size() {
-                    let (id, weight) = if owner == Some(rank) { (id as i32, weight) } else { (-1, 0.0) };
-                    ids.peer_slice(team, rank).write(route, id);
-                    if to.has_weights != 0 {
-                        weights.peer_slice(team, rank).write(route, weight);
-                    }
+        let at = self.slot(comm, 0) * routes.experts.top_k + route;
+        for rank in steps(0, 1, team.size()) {
+            let (id, weight) = if rank == owner { (id, weight) } else { (-1, 0.0) };
+            // SAFETY: as in `run`.
+            unsafe {
+                link.in_bank(bank, to.ids).peer_slice(team, rank).write_unchecked(at, id);
+                if to.has_weights != 0 {
+                    link.in_bank(bank, to.weights).peer_slice(team, rank).write_unchecked(at, weight);
                 }
-            },
-        );
-        // SAFETY: as in `run`.
-        share(if link.is_direct() { 0 } else { team.size() }, Turn::among_blocks(), |rank| unsafe {
-            link.in_bank(bank, to.tokens).peer_slice(team, rank).write(team.rank(), routes.tokens);
-        });
+            }
+        }
     }
 
     /// Numbers each expert's routes in order. A block takes a run of the routes, and first counts those before it: a count
@@ -148,38 +175,28 @@ impl Dispatch {
         let (Self { link, routes, to, .. }, team, block) = (self, comm.lsa_team(), Block::this());
         let (experts, before, run) = (routes.experts, expert_words(), routes.ids.len.div_ceil(block.count().max(1)));
         let [start, end] = [0, 1].map(|side| routes.ids.len.min((block.index() + side) * run));
-        let places = link.in_bank(bank, to.places).add(self.slot(comm, 0) * u64::from(experts.top_k));
+        let places = link.in_bank(bank, to.places).add((self.slot(comm, 0) * experts.top_k).into());
         // SAFETY: as in `run`, and the syncs keep the three uses of the counters apart.
         unsafe {
-            share(experts.count, Turn::ALONE, |expert| before.write(expert, 0));
+            share(experts.count, Turn::ALONE).for_each(|expert| before.write_unchecked(expert, 0));
             block.sync();
-            share(
-                start,
-                Turn::ALONE,
-                #[inline(always)]
-                |route| {
-                    if let Some(expert) = routes.expert(route) {
-                        before.atomic(expert).order(Order::Relaxed).scope(Scope::Block).fetch_add(1);
-                    }
-                },
-            );
+            for expert in share(start, Turn::ALONE).filter_map(|route| routes.expert(route)) {
+                before.atomic(expert).order(Order::Relaxed).scope(Scope::Block).fetch_add(1);
+            }
             block.sync();
-            share(
-                experts.count,
-                Turn::ALONE,
-                #[inline(always)]
-                |expert| {
-                    let (owner, mut place) = (experts.owner(expert, team.size()), before.read(expert));
-                    for route in (start..end).filter(|&route| routes.ids.read(route) == expert.into()) {
-                        places.peer_slice(team, owner).write(route, place);
+            for expert in share(experts.count, Turn::ALONE) {
+                let (owner, mut place) = (experts.owner(expert, team.size()), before.read_unchecked(expert));
+                for route in start..end {
+                    if routes.ids.read(route) == expert.into() {
+                        places.peer_slice(team, owner).write_unchecked(route, place);
                         place += 1;
                     }
-                    if block.index() + 1 == block.count() {
-                        let index = (expert - experts.first_on(owner, team.size())) * team.size() + team.rank();
-                        link.in_bank(bank, to.counts).peer_slice(team, owner).write(index, place);
-                    }
-                },
-            );
+                }
+                if block.index() + 1 == block.count() {
+                    let index = (expert - experts.first_on(owner, team.size())) * team.size() + team.rank();
+                    link.in_bank(bank, to.counts).peer_slice(team, owner).write_unchecked(index, place);
+                }
+            }
         }
     }
 }

@@ -28,6 +28,16 @@ impl Link {
         place.cast::<u8>().add(u64::from(bank) * self.bank_bytes).cast()
     }
 
+    /// Begins a kernel that only reads the inbox, and tells from which bank.
+    #[inline(always)]
+    pub(crate) unsafe fn filled_bank(self, comm: &DevComm) -> Result<u32, Timeout> {
+        // SAFETY: see the crate's contract.
+        unsafe {
+            await_earlier_kernels(comm);
+            Ok(PhaseBarrier::open(comm, self.barrier)?.last_bank())
+        }
+    }
+
     /// Publishes what the block has sent.
     #[inline(always)]
     pub(crate) fn end_sending(self, mut barrier: PhaseBarrier) -> Result<(), Timeout> {
@@ -40,6 +50,7 @@ kernel! {
     /// Waits for what the peers have sent in a split call.
     #[max_threads(crate::THREADS)]
     pub unsafe fn symfuse_moe_await(comm: DevComm, link: Link) -> Result<(), Timeout> {
+        use_all_registers();
         // SAFETY: see the crate's contract.
         unsafe {
             await_earlier_kernels(&comm);

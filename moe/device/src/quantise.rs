@@ -41,10 +41,10 @@ pub unsafe fn quantise<T: Element<Wide = f32>>(
             for stop in (0..stops.count).map(|stop| stops.get(stop)) {
                 keep_rolled();
                 unrolled!(step < FRAGMENTS_IN_FLIGHT => {
-                    let (at, (values, scale)) = (column(step), rounded[step]);
+                    let (at, (values, scale)) = (pinned(column(step)), rounded[step]);
                     values.store((stop.address + u64::from(at)) as *mut F8E4M3, count.saturating_sub(at));
                     if at < count && group.thread_rank() == 0 {
-                        scales(stop.index).write(at / SCALE_GROUP, scale);
+                        scales(stop.index).write_unchecked(at / SCALE_GROUP, scale);
                     }
                 });
             }

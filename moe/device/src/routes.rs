@@ -18,11 +18,11 @@ pub struct Integers {
 impl Integers {
     #[inline(always)]
     pub(crate) unsafe fn read(self, index: u32) -> i64 {
-        // SAFETY: see the crate's contract.
+        // SAFETY: the index is below the length.
         unsafe {
             match self.item_bytes {
-                4 => Slice::<i32>::from_raw(self.address, self.len.into()).read(index).into(),
-                _ => Slice::from_raw(self.address, self.len.into()).read(index),
+                4 => Slice::<i32>::from_raw(self.address, self.len.into()).read_unchecked(index).into(),
+                _ => Slice::from_raw(self.address, self.len.into()).read_unchecked(index),
             }
         }
     }
@@ -116,18 +116,19 @@ impl Routes {
         expert.map(|expert| self.experts.owner(expert, ranks))
     }
 
-    /// The same, unless an earlier pick has that rank. The whole warp makes the call.
+    /// The same, unless an earlier pick has that rank.
     #[inline(always)]
     pub(crate) unsafe fn distinct_rank(&self, token: u32, ranks: u32) -> Option<u32> {
-        let (warp, mut is_first) = (Warp::this(), true);
-        // SAFETY: the same contract.
+        let (Experts { count, top_k }, first) = (self.experts, token * self.experts.top_k);
+        // SAFETY: the token has these routes.
         unsafe {
-            let rank = self.rank(token, ranks);
-            let own = rank.unwrap_or(u32::MAX);
-            for earlier in 0..self.experts.top_k {
-                is_first &= (warp.broadcast(own, earlier) != own) | (earlier >= warp.thread_rank());
+            let (rank, mut is_first) = (self.rank(token, ranks)?, true);
+            for route in first..first + top_k {
+                // This is `owner` without its division.
+                let is_there = (self.ids.read(route) as u32).wrapping_mul(ranks).wrapping_sub(rank * count) < count;
+                is_first &= !is_there | (route >= first + Warp::this().thread_rank());
             }
-            rank.filter(|_| is_first)
+            is_first.then_some(rank)
         }
     }
 }

@@ -42,15 +42,9 @@ pub fn pieces(rows: u32, row_bytes: u32) -> impl Iterator<Item = Piece> {
     let (own, warps) = (Warp::this().index() * block.count() + block.index(), block.size() / 32 * block.count());
     let cuts = (warps / rows.max(1)).min(row_bytes.div_ceil(PIECE_BYTES)).max(1);
     let length = row_bytes.div_ceil(cuts).next_multiple_of(PIECE_BYTES);
-    let (mut next, start) = (own / cuts, own % cuts * length);
-    core::iter::from_fn(
-        #[inline(always)]
-        move || {
-            let row = next;
-            next += warps;
-            (row < rows && start < row_bytes).then(|| Piece { row, start, bytes: length.min(row_bytes - start) })
-        },
-    )
+    let start = own % cuts * length;
+    let (rows, bytes) = if start < row_bytes { (rows, length.min(row_bytes - start)) } else { (0, 0) };
+    steps(own / cuts, warps, rows).map(move |row| Piece { row, start, bytes })
 }
 
 /// One place of a piece.
@@ -113,35 +107,44 @@ impl Stops {
     pub unsafe fn copy(self, from: u64, bytes: u32) {
         if self.count > 0 {
             // SAFETY: the caller's ranges are valid, and this warp's alone.
-            unsafe { lsa_reduce_sum_copy(Warp::this(), GlobalPtr::<u8>::new(from), self.pointers(), bytes) }
+            unsafe {
+                lsa_reduce_sum_copy(Warp::this().unroll::<8>(), GlobalPtr::<u8>::new(from), self.pointers(), bytes)
+            }
         }
     }
 
     /// The same for a row's `count` scales. `place` has their address for a stop's index.
     #[inline(always)]
     pub unsafe fn copy_scales(self, from: Slice<f32>, row: u32, count: u32, place: impl Fn(u32) -> SliceMut<f32>) {
-        let mut group = Warp::this().thread_rank();
-        while group < count {
-            keep_rolled();
+        for group in steps(Warp::this().thread_rank(), 32, count) {
             // SAFETY: the same contract.
             unsafe {
-                let scale = from.read(u64::from(row) * u64::from(count) + u64::from(group));
-                (0..self.count).for_each(|stop| place(self.get(stop).index).write(group, scale));
+                let scale = from.read_unchecked(u64::from(row) * u64::from(count) + u64::from(group));
+                steps(0, 1, self.count).for_each(|stop| place(self.get(stop).index).write_unchecked(group, scale));
             }
-            group += 32;
         }
     }
 }
 
-/// Visits this thread's share of `0..count`, which the blocks of a turn share.
+/// This thread's share of `0..count`, which the blocks of a turn share. The last warps come first, as they are the likeliest
+/// to have no piece.
 #[inline(always)]
-pub fn share(count: u32, Turn { index, of }: Turn, mut visit: impl FnMut(u32)) {
-    let block = Block::this();
-    // The last warps are the likeliest to have no piece.
-    let mut item = (block.size() / 32 - 1 - Warp::this().index()) * of * 32 + index * 32 + Warp::this().thread_rank();
-    while item < count {
-        keep_rolled();
-        visit(item);
-        item += block.size() * of;
-    }
+pub fn share(count: u32, Turn { index, of }: Turn) -> impl Iterator<Item = u32> {
+    let (block, warp) = (Block::this(), Warp::this());
+    let first = ((block.size() / 32 - 1 - warp.index()) * of + index) * 32 + warp.thread_rank();
+    steps(first, block.size() * of, count)
+}
+
+/// `(first..end).step_by(step)` would divide to count them.
+#[inline(always)]
+pub fn steps(mut next: u32, step: u32, end: u32) -> impl Iterator<Item = u32> {
+    core::iter::from_fn(
+        #[inline(always)]
+        move || {
+            keep_rolled();
+            let own = next;
+            next += step;
+            (own < end).then_some(own)
+        },
+    )
 }
