@@ -3,6 +3,7 @@
 #![allow(missing_docs, reason = "only symfuse's own programs use it")]
 
 pub mod cpp;
+pub mod moe;
 pub mod norm;
 pub mod operation;
 pub mod reference;
