@@ -45,3 +45,7 @@ pub use symfuse_moe as moe;
     include_str!("../docs/guarantees.md"),
 )]
 struct Manual;
+
+#[cfg(all(doctest, feature = "moe"))]
+#[doc = include_str!("../docs/moe.md")]
+struct MoeManual;
