@@ -140,6 +140,9 @@ impl<'a> Running<'a> {
         } else if let (Err(cause), Stage::Committed, true) = (&outcome, self.stage.get(), self.has_peers) {
             rank.health().fail(cause.clone());
             let _ = self.end(executor.checker(), sides);
+        } else if outcome.is_err() && self.stage.get() == Stage::Committed && rank.health().check().is_err() {
+            // Its first launch has failed so soon that the next, which would have poisoned further outputs, was refused.
+            let _ = self.end(&executor.control.bare, sides);
         }
         let stage = self.stage.get();
         let ordered = if stage >= Stage::Ordered { rank.device.precede_calls(self.stream) } else { Ok(()) };
