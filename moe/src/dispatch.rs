@@ -84,7 +84,11 @@ impl<'a> MoeCalls<'a> {
                     it.counts,
                 ]
             })
-            .map(|buffer: Buffer<'_>| if may_be_direct { buffer.stored_by_peers() } else { buffer });
+            .map(
+                |buffer: Buffer<'_>| {
+                    if may_be_direct && !buffer.is_empty() { buffer.stored_by_peers() } else { buffer }
+                },
+            );
 
         let buffers = [tokens, scales, ids, weights, rows, row_scales, row_weights, labels, offsets, counts];
         let call = moe.channel.executor.call(exchange, buffers).on(self.stream);

@@ -9,7 +9,7 @@ use crate::coop::{Block, Coop};
 use crate::fault::{self, FaultKind, Timeout};
 use crate::memory::comm::DevComm;
 use crate::memory::window::SymPtr;
-use crate::sync::call_check;
+use crate::sync::call_check::{self, NOBODY};
 use crate::sync::deadline::Deadline;
 use crate::sync::diagnosis::give_up;
 
@@ -162,14 +162,19 @@ impl PhaseBarrier {
     #[track_caller]
     pub fn wait(&mut self) -> Result<(), Timeout> {
         let _line = trace::line();
-        let (block, mut has_come) = (Block::this(), !self.has_failed);
+        let (block, mut has_come, mut gone) = (Block::this(), !self.has_failed, NOBODY);
         self.for_own_peers(
             #[inline(always)]
-            |peer| has_come = has_come && self.await_arrival(peer),
+            |peer| has_come = has_come && self.await_arrival(peer, &mut gone),
         );
         // SAFETY: the whole block is here, by the contract of `open`, and after the vote no thread waits.
         unsafe {
-            if !block.sync_all(has_come) {
+            if !block.sync_all(has_come & (gone == NOBODY)) {
+                // It is blamed only now, as it may have given up for a peer that has never come.
+                if gone != NOBODY {
+                    let rank = self.comm.world_rank_of(gone);
+                    fault::raise_to(self.comm.fault_sink, FaultKind::PeerFailed, [rank.into(), 0]);
+                }
                 return Err(Timeout);
             }
             if block.thread_rank() == 0 {
@@ -207,23 +212,22 @@ impl PhaseBarrier {
         }
     }
 
-    /// Reports why, if it does not come.
+    /// Reports why, if it does not come. A peer that has come and then failed is `gone`, and may have poisoned what this
+    /// block would use.
     #[inline(always)]
-    fn await_arrival(&self, peer: u32) -> bool {
+    fn await_arrival(&self, peer: u32, gone: &mut u32) -> bool {
         let (comm, mut deadline) = (&self.comm, Deadline::default());
         // SAFETY: the word is in this rank's state, `comm` is live, and a signed launch has a call check.
         unsafe {
             loop {
                 thread::keep_rolled();
-                // A peer that has arrived and then given up may have poisoned what this block would use.
-                let has_left = call_check::is_signed(comm) && call_check::failure_flag(comm, peer) != 0;
-                let has_come = memory::load_word(self.arrival(comm.resources.lsa_rank, peer)) == self.word;
-                if has_come & !has_left {
+                let failure = if call_check::is_signed(comm) { call_check::failure_flag(comm, peer) } else { 0 };
+                if memory::load_word(self.arrival(comm.resources.lsa_rank, peer)) == self.word {
+                    *gone = if failure == 0 { *gone } else { peer };
                     return true;
                 }
-                if has_come
-                    || deadline.is_time_to_look()
-                        && (deadline.look(comm, peer, true) || call_check::has_broken_off(comm, peer))
+                if deadline.is_time_to_look()
+                    && (deadline.look(comm, peer, true) || call_check::has_broken_off(comm, peer))
                 {
                     core::hint::cold_path();
                     give_up(comm, Block::this().index(), peer);
