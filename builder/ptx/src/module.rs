@@ -5,6 +5,9 @@ use crate::functions::{ENTRY, pieces, reaches};
 
 /// The driver's function behind `kernel_println!`.
 const PRINT: &str = "vprintf";
+const FAULT_SINK: &str = "symfuse_fault_sink";
+/// LLVM puts a string or another constant in global memory too, under such a name.
+const CONSTANT: &str = " anon_$_";
 
 /// A text with one kernel, for the driver to compile.
 #[derive(Clone, Debug)]
@@ -41,8 +44,8 @@ impl Module {
         if has_span_barriers(&text) {
             text = text.replace("exit; // panicked", "trap;");
         }
-        let variables = text.lines().filter(|line| line.starts_with('.') && line.contains(".global ")).count();
-        let uses_variables = variables > 1 || text.matches("symfuse_fault_sink").count() > 1;
+        let is_variable = |line: &&str| line.starts_with('.') && line.contains(".global ") && !line.contains(CONSTANT);
+        let uses_variables = text.lines().filter(is_variable).count() > 1 || reaches(&text, kernel?, FAULT_SINK);
         let uses_shared_memory = text.contains(SHARED_USE);
         let prints = text.contains(PRINT) && reaches(&text, kernel?, PRINT);
         Some(Self { text, awaits_earlier_kernels, uses_variables, uses_shared_memory, prints })
@@ -114,6 +117,14 @@ mod tests {
         assert!(!module("ret;", &entry("other", uses_sink)).uses_variables);
         assert!(module(uses_sink, "").uses_variables);
         assert!(module("ret;", ".global .align 4 .b8 COUNTER[4];\n").uses_variables);
+    }
+
+    #[test]
+    fn a_string_and_another_kernels_panic_are_no_variables() {
+        let rest = ".global .align 1 .b8 anon_$_05ea_$_2[2] = {104, 105};\n\
+            .func panic()\n{\n\tld.global.b64 %rd1, [symfuse_fault_sink];\n}\n";
+        assert!(!module("mov.b64 %rd1, anon_$_05ea_$_2;", rest).uses_variables);
+        assert!(module("call.uni panic, ();", rest).uses_variables);
     }
 
     #[test]

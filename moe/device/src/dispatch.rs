@@ -181,7 +181,10 @@ impl Dispatch {
             share(experts.count, Turn::ALONE).for_each(|expert| before.write_unchecked(expert, 0));
             block.sync();
             for expert in share(start, Turn::ALONE).filter_map(|route| routes.expert(route)) {
-                before.atomic(expert).order(Order::Relaxed).scope(Scope::Block).fetch_add(1);
+                Atomic::new(before.as_ptr().add(expert as usize))
+                    .order(Order::Relaxed)
+                    .scope(Scope::Block)
+                    .fetch_add(1);
             }
             block.sync();
             for expert in share(experts.count, Turn::ALONE) {

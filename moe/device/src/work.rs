@@ -15,7 +15,7 @@ pub const fn shared_bytes(threads: u32) -> u32 {
 /// A word of shared memory for each expert.
 #[inline(always)]
 pub fn expert_words() -> SliceMut<u32> {
-    Block::this().shared_memory().take(MAX_EXPERTS)
+    SliceMut::from_raw(Block::this().shared::<u32>() as u64, MAX_EXPERTS.into())
 }
 
 /// The bytes from `start` on of one row.
