@@ -33,6 +33,12 @@ typedef struct CUstream_st *cudaStream_t;
 
 #define SYMFUSE_CONFIG_INITIALIZER {sizeof(symfuseConfig_t), 0, 0, 0, 0, 0, 0, NULL}
 #define SYMFUSE_NORM_OPTIONS_INITIALIZER {sizeof(symfuseNormOptions_t), 0, 0, NULL, NULL, 0, 0, 0, 0}
+#define SYMFUSE_MOE_OPTIONS_INITIALIZER {sizeof(symfuseMoeOptions_t), 0, 0, 0, 0, 0, symfuseBfloat16, 0, 0, 0, 0, 0}
+#define SYMFUSE_MOE_ROUTES_INITIALIZER {sizeof(symfuseMoeRoutes_t), 0, NULL, NULL, symfuseInt32, 0}
+#define SYMFUSE_MOE_TOKENS_INITIALIZER {sizeof(symfuseMoeTokens_t), NULL, NULL, 0, 0, symfuseBfloat16, 0}
+#define SYMFUSE_MOE_ROWS_INITIALIZER \
+  {sizeof(symfuseMoeRows_t), 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, symfuseBfloat16, 0}
+#define SYMFUSE_INBOX_OPTIONS_INITIALIZER {sizeof(symfuseInboxOptions_t), 0, 0, 0}
 
 /**
  * major * 10000 + minor * 100 + patch
@@ -117,6 +123,24 @@ enum symfuseNormFormatCode {
    */
   symfuseNormFp8PerGroup = 3,
 };
+
+/**
+ * How a rank receives its rows.
+ */
+enum symfuseMoeLayoutCode {
+  /**
+   * A row for each token of each rank, with its routes. The experts apply the weights, and add a row's results up.
+   */
+  symfuseMoeByRank = 0,
+  /**
+   * A row for each route, grouped by expert as for a grouped GEMM. The combine applies the weights.
+   */
+  symfuseMoeByExpert = 1,
+};
+
+struct symfuseInbox;
+
+struct symfuseMoe;
 
 struct symfuseComm;
 
@@ -213,6 +237,206 @@ struct symfuseNormOptions {
  */
 typedef struct symfuseNormOptions symfuseNormOptions_t;
 
+/**
+ * One rank's dispatch and combine, for any number of layers of one shape, within one node.
+ */
+typedef struct symfuseMoe *symfuseMoe_t;
+
+struct symfuseMoeOptions {
+  size_t size;
+  /**
+   * The most tokens that one rank has in a call.
+   */
+  size_t maxTokens;
+  /**
+   * The elements in a token.
+   */
+  size_t hidden;
+  /**
+   * Those of all ranks together, up to 1,024.
+   */
+  size_t experts;
+  /**
+   * How many of them a token picks, up to 16.
+   */
+  size_t topK;
+  /**
+   * By expert, every expert's rows start at a multiple of this many. Zero means 1.
+   */
+  size_t alignment;
+  /**
+   * Of the tokens and the experts' results: symfuseBfloat16 at first, or symfuseFloat16 or symfuseFloat32.
+   */
+  symfuseDataType_t dataType;
+  /**
+   * A symfuseMoeLayoutCode.
+   */
+  uint32_t layout;
+  /**
+   * On each rank. With zero they are chosen by size.
+   */
+  uint32_t blocks;
+  /**
+   * A limit to that choice, which leaves multiprocessors to other work. Zero is none.
+   */
+  uint32_t maxBlocks;
+  /**
+   * Whole warps, up to 512. Zero means the default.
+   */
+  uint32_t blockThreads;
+  uint32_t reserved;
+};
+
+/**
+ * Start from SYMFUSE_MOE_OPTIONS_INITIALIZER, and set the four sizes. All ranks pass the same.
+ */
+typedef struct symfuseMoeOptions symfuseMoeOptions_t;
+
+struct symfuseMoeTokens {
+  size_t size;
+  /**
+   * [tokens, width], with as many tokens as the routes have.
+   */
+  const void *data;
+  /**
+   * [tokens, scalesPerToken], for tokens that are quantised already.
+   */
+  const float *scales;
+  /**
+   * Zero means `hidden`. A token and its scales have no more bytes than were set up.
+   */
+  size_t width;
+  /**
+   * Zero if there are no `scales`. Narrower ones count by their words of four bytes.
+   */
+  size_t scalesPerToken;
+  /**
+   * symfuseBfloat16 at first. Tokens of any type arrive bit for bit.
+   */
+  symfuseDataType_t dataType;
+  /**
+   * 1 rounds tokens of the options' type to symfuseFloat8e4m3 on the way, with (width + 127) / 128 scales each.
+   */
+  uint32_t quantise;
+};
+
+/**
+ * What a rank dispatches. Start from SYMFUSE_MOE_TOKENS_INITIALIZER.
+ */
+typedef struct symfuseMoeTokens symfuseMoeTokens_t;
+
+struct symfuseMoeRoutes {
+  size_t size;
+  /**
+   * How many this rank has in this call. Ranks may differ, and may have none.
+   */
+  size_t tokens;
+  /**
+   * [tokens, topK]. They number the experts of all ranks, and -1 drops a route.
+   */
+  const void *ids;
+  /**
+   * One for each id. A dispatch takes them to the experts, and a combine by expert multiplies by them.
+   */
+  const float *weights;
+  /**
+   * symfuseInt32 at first, or symfuseInt64.
+   */
+  symfuseDataType_t idType;
+  /**
+   * 1 if there are `weights`, on a rank with no tokens too. A combine by rank takes none.
+   */
+  uint32_t hasWeights;
+};
+
+/**
+ * The experts that a rank's tokens pick. Start from SYMFUSE_MOE_ROUTES_INITIALIZER.
+ */
+typedef struct symfuseMoeRoutes symfuseMoeRoutes_t;
+
+struct symfuseMoeRows {
+  size_t size;
+  /**
+   * How many there is room for, as from symfuseMoeGetRows. By rank it is the same on all ranks, and each rank's
+   * tokens have an equal run.
+   */
+  size_t rows;
+  /**
+   * [rows, width]. Rows that no token fills keep their contents.
+   */
+  void *data;
+  /**
+   * [rows, scalesPerRow].
+   */
+  float *scales;
+  /**
+   * The routes' weights, laid out as `rowIds` or `origins` are, and zero where those are -1.
+   */
+  float *weights;
+  /**
+   * By rank, [rows, topK]: each route's expert, counted from this rank's first, or -1.
+   */
+  int32_t *rowIds;
+  /**
+   * By expert, one for each row: (rank * maxTokens + token) * topK + pick, or -1 between two experts' rows.
+   */
+  int32_t *origins;
+  /**
+   * By expert: how many rows each local expert has.
+   */
+  int32_t *counts;
+  /**
+   * By expert: where each local expert's rows start, and then where the rows end.
+   */
+  int32_t *offsets;
+  /**
+   * Zero means `hidden`.
+   */
+  size_t width;
+  /**
+   * As many as a token arrives with.
+   */
+  size_t scalesPerRow;
+  /**
+   * symfuseBfloat16 at first. It is the type that the tokens arrive as. Results have the options' or symfuseFloat32.
+   */
+  symfuseDataType_t dataType;
+  /**
+   * 1 if there are `weights`.
+   */
+  uint32_t hasWeights;
+};
+
+/**
+ * Where a dispatch delivers, and where a combine finds the experts' results. Start from SYMFUSE_MOE_ROWS_INITIALIZER.
+ * The other layout's fields are ignored, and a combine ignores the scales, the weights and the counts.
+ * By rank, if all that a call uses is in windows, the peers store to it and load from it with no copy.
+ */
+typedef struct symfuseMoeRows symfuseMoeRows_t;
+
+/**
+ * One rank's memory for symfuseAlltoAllv, within one node.
+ */
+typedef struct symfuseInbox *symfuseInbox_t;
+
+struct symfuseInboxOptions {
+  size_t size;
+  /**
+   * The most that one rank sends to one rank in a call. The inbox has twice that for each rank.
+   */
+  size_t maxBytes;
+  /**
+   * A limit that leaves multiprocessors to other work. Zero is none.
+   */
+  uint32_t maxBlocks;
+  uint32_t reserved;
+};
+
+/**
+ * Start from SYMFUSE_INBOX_OPTIONS_INITIALIZER, and set `maxBytes`. All ranks pass the same.
+ */
+typedef struct symfuseInboxOptions symfuseInboxOptions_t;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -261,6 +485,7 @@ symfuseResult_t symfuseCommLoad(symfuseComm_t comm, symfuseDataType_t dataType, 
  * Waits for the GPU and ends the rank, whatever it returns. Null does nothing. Destroy your graphs first, and all
  * ranks of this process before any of their NCCL communicators, which stay yours with their windows.
  * If any kernel on the GPU is stuck, it returns soon after the timeout and leaks the rank's memory.
+ * It frees the GPU memory of any symfuseMoe_t and symfuseInbox_t that is left. Those are still to be destroyed.
  */
 symfuseResult_t symfuseCommDestroy(symfuseComm_t comm);
 
@@ -450,6 +675,135 @@ symfuseResult_t symfuseAllReduceRmsNormWith(const void *input,
                                             const symfuseNormOptions_t *options,
                                             symfuseComm_t comm,
                                             cudaStream_t stream);
+
+/**
+ * Allocates the inbox and loads the kernels. Every rank calls it, from its own thread or process and with no kernel
+ * waiting for a peer. If one is refused, all are.
+ */
+symfuseResult_t symfuseMoeCreate(symfuseMoe_t *moe, symfuseComm_t comm, const symfuseMoeOptions_t *options);
+
+/**
+ * The same from one thread, for all `ranks` ranks in order. `moe` has room for a handle for each.
+ */
+symfuseResult_t symfuseMoeCreateAll(symfuseMoe_t *moe,
+                                    const symfuseComm_t *comms,
+                                    int ranks,
+                                    const symfuseMoeOptions_t *options);
+
+/**
+ * Null does nothing. Destroy its graphs first. It may wait for the GPU; but ranks of symfuseCommCreateAll wait for
+ * nothing, and keep the memory until they next create a handle or are destroyed.
+ * It may also follow symfuseCommDestroy, after which the handle refuses every other call.
+ */
+symfuseResult_t symfuseMoeDestroy(symfuseMoe_t moe);
+
+/**
+ * This rank has `count` experts from `first` on. Rank r of n has those from ceil(r * experts / n) on.
+ */
+symfuseResult_t symfuseMoeGetLocalExperts(symfuseMoe_t moe, size_t *first, size_t *count);
+
+/**
+ * How many rows hold any dispatch in which no rank has more than `tokens`, and no token picks an expert twice.
+ */
+symfuseResult_t symfuseMoeGetRows(symfuseMoe_t moe, size_t tokens, size_t *rows);
+
+/**
+ * The GPU memory that it holds on this rank, besides NCCL's.
+ */
+symfuseResult_t symfuseMoeGetScratchBytes(symfuseMoe_t moe, size_t *bytes);
+
+/**
+ * Sends each token once to each rank that has one of its experts, and receives the peers'. Rows have the same type
+ * and width on all ranks. The structs are read before it returns.
+ * No call of a symfuseMoe_t may be in a group, and none needs one: they wait for no peer on the host.
+ * A dispatch that fails on the GPU, as for an id that is out of range, sets every id, count and offset to -1.
+ */
+symfuseResult_t symfuseMoeDispatch(const symfuseMoeTokens_t *tokens,
+                                   const symfuseMoeRoutes_t *routes,
+                                   const symfuseMoeRows_t *received,
+                                   symfuseMoe_t moe,
+                                   cudaStream_t stream);
+
+/**
+ * The first half of a dispatch. Its kernel waits for no peer, and its buffers are free once that has run.
+ */
+symfuseResult_t symfuseMoeSendTokens(const symfuseMoeTokens_t *tokens,
+                                     const symfuseMoeRoutes_t *routes,
+                                     symfuseMoe_t moe,
+                                     cudaStream_t stream);
+
+/**
+ * The second half. Any other work may come between the two, but no other call of `moe`. If it is refused, it can be
+ * made again.
+ */
+symfuseResult_t symfuseMoeReceiveTokens(const symfuseMoeRows_t *received, symfuseMoe_t moe, cudaStream_t stream);
+
+/**
+ * Gives `output` the sum of each token's results, in a row of their width and type. The ids of `routes` are the
+ * dispatch's. By expert, each result is multiplied by its weight if there are any. The terms are added in float in the
+ * order of the token's picks, and the sum is rounded once. A token with no route gets zeros.
+ */
+symfuseResult_t symfuseMoeCombine(const symfuseMoeRows_t *results,
+                                  const symfuseMoeRoutes_t *routes,
+                                  void *output,
+                                  symfuseMoe_t moe,
+                                  cudaStream_t stream);
+
+/**
+ * The first half of a combine, as symfuseMoeSendTokens is of a dispatch.
+ */
+symfuseResult_t symfuseMoeSendResults(const symfuseMoeRows_t *results, symfuseMoe_t moe, cudaStream_t stream);
+
+/**
+ * The second half. `width`, for which zero means `hidden`, and `dataType` are those of the results.
+ */
+symfuseResult_t symfuseMoeReceiveResults(const symfuseMoeRoutes_t *routes,
+                                         void *output,
+                                         size_t width,
+                                         symfuseDataType_t dataType,
+                                         symfuseMoe_t moe,
+                                         cudaStream_t stream);
+
+/**
+ * As symfuseMoeCreate.
+ */
+symfuseResult_t symfuseInboxCreate(symfuseInbox_t *inbox, symfuseComm_t comm, const symfuseInboxOptions_t *options);
+
+/**
+ * As symfuseMoeCreateAll.
+ */
+symfuseResult_t symfuseInboxCreateAll(symfuseInbox_t *inbox,
+                                      const symfuseComm_t *comms,
+                                      int ranks,
+                                      const symfuseInboxOptions_t *options);
+
+/**
+ * As symfuseMoeDestroy.
+ */
+symfuseResult_t symfuseInboxDestroy(symfuseInbox_t inbox);
+
+/**
+ * The GPU memory that it holds on this rank, besides NCCL's.
+ */
+symfuseResult_t symfuseInboxGetScratchBytes(symfuseInbox_t inbox, size_t *bytes);
+
+/**
+ * Sends rank i the next `sendCounts[i]` rows of `send`. `recv` gets the rows that were sent to this rank, one rank's
+ * after another's, and `recvCounts[i]` how many came from rank i. Both counts are on the GPU, and `countType`, that of
+ * `sendCounts`, is symfuseInt32 or symfuseInt64. `sendRows` and `recvRows` are the buffers' lengths, which may be more
+ * than is used. It may not be in a group, and needs none.
+ * If a count is negative or too large, the rank fails, `recv` is not written, and all of `recvCounts` is -1.
+ */
+symfuseResult_t symfuseAlltoAllv(const void *send,
+                                 size_t sendRows,
+                                 const void *sendCounts,
+                                 void *recv,
+                                 size_t recvRows,
+                                 int32_t *recvCounts,
+                                 size_t rowBytes,
+                                 symfuseDataType_t countType,
+                                 symfuseInbox_t inbox,
+                                 cudaStream_t stream);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -2,22 +2,25 @@
 
 use std::ffi::{c_int, c_void};
 use std::slice;
+use std::sync::Arc;
 
 use symfuse_collectives::{CollectiveOptions, Collectives};
 use symfuse_host::{Communicator, Reduction, Result, World, require};
 
 use crate::codes::{DataType, RedOp, element, operator};
 use crate::config::Config;
+use crate::part::Parts;
 use crate::status::{Status, check_pointer, report};
 
 pub struct Rank {
     pub collectives: Collectives,
+    pub parts: Arc<Parts>,
     pub comm: Communicator,
 }
 
 impl Rank {
     pub fn new(comm: Communicator, options: &CollectiveOptions) -> Result<Self> {
-        Ok(Self { collectives: Collectives::new(&comm, options)?, comm })
+        Ok(Self { collectives: Collectives::new(&comm, options)?, parts: Arc::default(), comm })
     }
 }
 
@@ -104,6 +107,7 @@ pub unsafe extern "C" fn symfuseCommLoad(comm: Comm, data_type: DataType, op: Re
 /// Waits for the GPU and ends the rank, whatever it returns. Null does nothing. Destroy your graphs first, and all
 /// ranks of this process before any of their NCCL communicators, which stay yours with their windows.
 /// If any kernel on the GPU is stuck, it returns soon after the timeout and leaks the rank's memory.
+/// It frees the GPU memory of any symfuseMoe_t and symfuseInbox_t that is left. Those are still to be destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symfuseCommDestroy(comm: Comm) -> Status {
     report("symfuseCommDestroy", || {
@@ -112,8 +116,8 @@ pub unsafe extern "C" fn symfuseCommDestroy(comm: Comm) -> Status {
         }
         check_pointer("comm", comm)?;
         // SAFETY: by the header's contract it is from `create`, and is not used again.
-        let Rank { collectives, comm } = *unsafe { Box::from_raw(comm) };
-        comm.close(collectives)
+        let Rank { collectives, parts, comm } = *unsafe { Box::from_raw(comm) };
+        comm.close((collectives, parts))
     })
 }
 

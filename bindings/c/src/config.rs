@@ -6,6 +6,7 @@ use std::time::Duration;
 use symfuse_collectives::CollectiveOptions;
 use symfuse_host::{Options, Result, require};
 
+use crate::fields::given;
 use crate::status::check_pointer;
 
 /// Start from SYMFUSE_CONFIG_INITIALIZER. Zero means the default. All ranks pass the same.
@@ -56,9 +57,6 @@ impl Config {
     ///
     /// `tuning_file` is null or a C string.
     pub unsafe fn options(self) -> (Options, CollectiveOptions) {
-        fn given<T: Default + PartialEq>(value: T) -> impl Iterator<Item = T> {
-            (value != T::default()).then_some(value).into_iter()
-        }
         let mut collectives =
             given(self.staging_bytes).fold(CollectiveOptions::new(), CollectiveOptions::staging_bytes);
         collectives = given(self.blocks).fold(collectives, CollectiveOptions::blocks);

@@ -27,7 +27,7 @@ fn in_group(change: impl FnOnce(&mut Open)) -> bool {
     changed.is_ok_and(|changed| changed.is_some())
 }
 
-pub fn is_open() -> bool {
+fn is_open() -> bool {
     in_group(|_| {})
 }
 
@@ -47,6 +47,15 @@ pub unsafe fn submit(call: Submission) -> Result<()> {
 /// Has this thread's group, if it has one, refused for `error`.
 pub fn spoil(error: &Error) {
     in_group(|open| _ = open.refusal.get_or_insert(error.clone()));
+}
+
+/// Refuses a call that cannot be held back, if this thread has a group, and with it the group.
+pub fn keep_out(call: &str) -> Result<()> {
+    if !is_open() {
+        return Ok(());
+    }
+    let error = Error::Unsupported(format!("{call} cannot be part of a group; call it before or after"));
+    Err(error).inspect_err(spoil)
 }
 
 /// Holds this thread's collectives back until the matching symfuseGroupEnd. Groups may nest.

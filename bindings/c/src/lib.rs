@@ -10,6 +10,8 @@ mod status;
 mod codes;
 mod comm;
 mod config;
+mod fields;
+mod part;
 mod submission;
 
 mod group;
@@ -18,6 +20,8 @@ mod collectives;
 
 mod norm;
 mod norm_options;
+
+mod moe;
 
 #[cfg(test)]
 mod tests;

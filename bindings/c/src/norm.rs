@@ -125,12 +125,7 @@ impl Norm {
                 let Choices { form, weight_bias, has_f32_weight, is_summed } =
                     choices().map_err(|error| calls.refuse(error))?;
                 let refuse = |error| if is_summed { error } else { calls.refuse(error) };
-                if group::is_open() {
-                    let error =
-                        Error::Unsupported("a norm cannot be part of a group; call it before or after".to_owned());
-                    group::spoil(&error);
-                    return Err(refuse(error));
-                }
+                group::keep_out("a norm").map_err(refuse)?;
                 let typed = match (self.data_type, has_f32_weight) {
                     (F16, false) => Self::typed::<f16, f16>,
                     (F16, true) => Self::typed::<f16, f32>,

@@ -2,7 +2,7 @@
 
 use symfuse_host::{Error, Result, require};
 
-use crate::status::check_pointer;
+use crate::fields::{check_reserved, flag, read_sized};
 
 /// What an RMSNorm's `output` holds. The fp8 forms are e4m3, in units of their scales.
 #[repr(C)]
@@ -75,26 +75,17 @@ impl NormOptions {
         if options.is_null() {
             return Ok(Choices::of(Form::Unquantised));
         }
-        check_pointer("options", options)?;
-        // SAFETY: the same contract.
-        let (size, own) = (unsafe { options.cast::<usize>().read() }, size_of::<Self>());
-        require!(
-            size == own,
-            "`options->size` is {size}, not {own}; start from SYMFUSE_NORM_OPTIONS_INITIALIZER, of a header no newer \
-             than the library"
-        );
         // SAFETY: the same contract, and any bits are options.
-        let options @ Self { weight_bias, has_float_weight, is_summed, .. } = unsafe { options.read() };
+        let options @ Self { weight_bias, has_float_weight, is_summed, .. } =
+            unsafe { read_sized("options", options, "NORM_OPTIONS") }?;
         let form = options.check_flags().and_then(|()| options.form());
         Ok(Choices { form, weight_bias, has_f32_weight: has_float_weight == 1, is_summed: is_summed == 1 })
     }
 
     fn check_flags(self) -> Result<()> {
-        for (name, flag) in [("hasFloatWeight", self.has_float_weight), ("isSummed", self.is_summed)] {
-            require!(flag <= 1, "`options->{name}` is {flag}; it must be 0 or 1");
-        }
-        require!(self.reserved == 0, "`options->reserved` is {}; it must be 0", self.reserved);
-        Ok(())
+        flag("options->hasFloatWeight", self.has_float_weight)?;
+        flag("options->isSummed", self.is_summed)?;
+        check_reserved(self.reserved)
     }
 
     /// A scale that the format does not use is refused, as `output` may then have another type than was meant.

@@ -16,27 +16,27 @@ use crate::norm::*;
 use crate::norm_options::{NormFormatCode, NormOptions};
 use crate::status::*;
 
-const RANKS: usize = 3;
-const SUCCESS: Status = 0;
+pub const RANKS: usize = 3;
+pub const SUCCESS: Status = 0;
 const INTERNAL_ERROR: Status = 3;
 const INVALID_ARGUMENT: Status = 4;
-const INVALID_USAGE: Status = 5;
+pub const INVALID_USAGE: Status = 5;
 const INT16: i32 = 256;
 const BFLOAT16: i32 = 9;
 const SUM: i32 = 0;
 const MAX: i32 = 2;
 
-fn last_error() -> String {
+pub fn last_error() -> String {
     // SAFETY: it lives until the next failure.
     unsafe { CStr::from_ptr(symfuseGetLastError()) }.to_string_lossy().into_owned()
 }
 
 #[track_caller]
-fn assert_refused(status: Status, words: &str) {
+pub fn assert_refused(status: Status, words: &str) {
     assert!(status == INVALID_ARGUMENT && last_error().contains(words), "{status}: {}", last_error());
 }
 
-fn on_each_rank(test: impl Fn(&Communicator, Comm) -> Result<()> + Sync) {
+pub fn on_each_rank(test: impl Fn(&Communicator, Comm) -> Result<()> + Sync) {
     let options = CollectiveOptions::new().block_threads(64).staging_bytes(1 << 13);
     let ran = on_threads(World::cpu(RANKS, &Options::new()).unwrap().into_ranks(), |comm| {
         let handle = Box::into_raw(Box::new(Rank::new(comm, &options)?));
@@ -49,7 +49,7 @@ fn on_each_rank(test: impl Fn(&Communicator, Comm) -> Result<()> + Sync) {
     ran.unwrap();
 }
 
-fn filled<T: Plain>(comm: &Communicator, values: &[T]) -> Result<(SymBuffer<T>, *mut c_void)> {
+pub fn filled<T: Plain>(comm: &Communicator, values: &[T]) -> Result<(SymBuffer<T>, *mut c_void)> {
     let mut buffer = comm.alloc(values.len())?;
     buffer.write(values)?;
     let address = buffer.sym_ptr().local().cast();

@@ -23,3 +23,18 @@ int normalise(void* data, const float* weight, symfuseComm_t comm, cudaStream_t 
   options.hasFloatWeight = 1;
   return symfuseAllReduceRmsNormWith(data, NULL, weight, data, 1, 8, 1e-6f, symfuseBfloat16, &options, comm, stream);
 }
+
+int route(void* data, int32_t* ids, symfuseComm_t comm, cudaStream_t stream) {
+  symfuseMoeOptions_t options = SYMFUSE_MOE_OPTIONS_INITIALIZER;
+  symfuseMoeRoutes_t routes = SYMFUSE_MOE_ROUTES_INITIALIZER;
+  symfuseMoeTokens_t tokens = SYMFUSE_MOE_TOKENS_INITIALIZER;
+  symfuseMoeRows_t rows = SYMFUSE_MOE_ROWS_INITIALIZER;
+  symfuseInboxOptions_t inboxOptions = SYMFUSE_INBOX_OPTIONS_INITIALIZER;
+  symfuseMoe_t moe;
+  symfuseInbox_t inbox;
+  options.layout = symfuseMoeByExpert;
+  options.dataType = ncclFloat32;
+  routes.ids = ids;
+  return symfuseMoeCreate(&moe, comm, &options) || symfuseMoeDispatch(&tokens, &routes, &rows, moe, stream) ||
+         symfuseMoeCombine(&rows, &routes, data, moe, stream) || symfuseInboxCreate(&inbox, comm, &inboxOptions);
+}
