@@ -3,25 +3,22 @@
 use pyo3::FromPyObject;
 use symfuse_collectives::{Calls, Collective, ReduceOp};
 use symfuse_host::Result;
-use symfuse_kernels::{Element, F8E4M3, F8E5M2, bf16, f16};
+use symfuse_kernels::Element;
 
+use crate::elements::for_each_element;
 use crate::error::renamed;
 use crate::spans::Span;
 use crate::state::State;
 
-// Python numbers the collectives, the operators and the elements in the same orders.
+// Python numbers the collectives and the operators in the same orders.
 const COLLECTIVES: [Collective; 8] = {
     use Collective::*;
     [AllReduce, Broadcast, Reduce, AllGather, ReduceScatter, AllToAll, Gather, Scatter]
 };
 const OPERATORS: [ReduceOp; 5] = [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Min, ReduceOp::Max, ReduceOp::Average];
 
-macro_rules! for_each_of {
-    ($($type:ty),*) => { [$(Request::typed::<$type>),*] };
-}
-
 type Typed = unsafe fn(Request, Calls, Option<Span>, Span) -> Result<()>;
-const ELEMENTS: [Typed; 14] = for_each_of!(i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64, F8E4M3, F8E5M2);
+const ELEMENTS: [Typed; 14] = for_each_element!(Request::typed);
 
 /// The indices of the collective, the element and the operator, and the root.
 #[derive(Clone, Copy, FromPyObject)]

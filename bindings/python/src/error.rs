@@ -19,14 +19,16 @@ pub fn detached<R: Send>(py: Python<'_>, work: impl FnOnce() -> Result<R> + Send
     py.detach(work).map_err(|cause| exception(&cause))
 }
 
-/// Gives a call's buffers the names that they have in Python.
+/// Gives calls and their buffers the names that they have in Python.
 pub fn renamed(cause: Cause) -> Cause {
-    const NAMES: [(&str, &str); 5] = [
+    const NAMES: [(&str, &str); 7] = [
         ("`send`", "`input`"),
         ("`data`", "`input`"),
         ("`recv`", "`out`"),
         ("`output`", "`out`"),
         ("`epsilon`", "`eps`"),
+        ("`receive_tokens`", "`receive`"),
+        ("`receive_results`", "`receive`"),
     ];
     match cause {
         Cause::InvalidArgument(message) => {

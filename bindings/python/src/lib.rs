@@ -3,12 +3,16 @@
 //! It knows nothing of PyTorch, and takes tensors as addresses. The contract of every call that does: each is memory of
 //! its length and of the rank's device, which the caller orders with its other users by the call's stream.
 
+mod all_to_all;
 mod collectives;
+mod elements;
 mod error;
 mod kernel;
 mod library;
 mod lock;
+mod moe;
 mod norm;
+mod parts;
 mod pool;
 mod rank;
 mod spans;

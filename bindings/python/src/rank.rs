@@ -5,13 +5,17 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use symfuse_host::{Error, Result};
+use symfuse_moe::Moe;
 
+use crate::all_to_all::{self, Exchange};
 use crate::collectives::Request;
 use crate::error::detached;
 use crate::kernel::{Arguments, Kernel, LoadOptions, Shape};
 use crate::library::Library;
 use crate::lock::lock;
+use crate::moe::{Combine, CombineSpans, Dispatch, DispatchSpans, MoeSettings};
 use crate::norm::{Norm, Spans};
+use crate::parts::{Part, Parts, missing};
 use crate::spans::Span;
 use crate::state::State;
 use crate::windows::Window;
@@ -21,14 +25,13 @@ use crate::windows::Window;
 pub struct Rank(Mutex<Option<Arc<Open>>>);
 
 struct Open {
-    /// Releasing one waits for the GPU, and a graph may still launch it, so they last until the close.
-    kernels: Mutex<Vec<Arc<Kernel>>>,
+    parts: Parts,
     state: State,
 }
 
 impl Rank {
     pub fn new(state: State) -> Self {
-        Self(Mutex::new(Some(Arc::new(Open { kernels: Mutex::default(), state }))))
+        Self(Mutex::new(Some(Arc::new(Open { parts: Parts::default(), state }))))
     }
 
     fn with<R: Send>(&self, py: Python<'_>, work: impl FnOnce(&Open) -> Result<R> + Send) -> PyResult<R> {
@@ -36,6 +39,18 @@ impl Rank {
         detached(py, || {
             let open = lock(&self.0).clone().ok_or_else(closed)?;
             work(&open)
+        })
+    }
+
+    fn with_moe(
+        &self,
+        py: Python<'_>,
+        number: usize,
+        call: impl FnOnce(&State, &Moe) -> Result<()> + Send,
+    ) -> PyResult<()> {
+        self.with(py, |Open { state, parts }| match parts.get(number) {
+            Some(Part::Moe(moe)) => call(state, &moe),
+            _ => missing("mixture of experts", number),
         })
     }
 }
@@ -61,28 +76,81 @@ impl Rank {
 
     /// Returns the number by which `launch` knows it.
     fn load(&self, py: Python<'_>, library: &Library, index: usize, options: LoadOptions) -> PyResult<usize> {
-        self.with(py, |Open { state, kernels }| {
-            let (kernel, mut kernels) = (Kernel::load(state, library.0, index, options)?, lock(kernels));
-            kernels.push(Arc::new(kernel));
-            Ok(kernels.len() - 1)
+        self.with(py, |Open { state, parts }| {
+            Ok(parts.add(Part::Kernel(Kernel::load(state, library.0, index, options)?.into())))
         })
     }
 
     fn launch(&self, py: Python<'_>, number: usize, arguments: Arguments, shape: Shape, stream: usize) -> PyResult<()> {
-        self.with(py, |Open { state, kernels }| {
-            let kernel = lock(kernels)[number].clone();
+        self.with(py, |Open { state, parts }| match parts.get(number) {
             // SAFETY: see the crate's contract. Whoever loads a kernel vouches for its own.
-            unsafe { kernel.launch(state, arguments, shape, stream) }
+            Some(Part::Kernel(kernel)) => unsafe { kernel.launch(state, arguments, shape, stream) },
+            _ => missing("kernel", number),
         })
     }
 
-    /// Takes the place of a collective, or of a launch of `kernel`, whose peers wait in an executor of its own.
-    fn refuse(&self, py: Python<'_>, kernel: Option<usize>, stream: usize) -> PyResult<()> {
-        self.with(py, |Open { state, kernels }| {
+    /// Returns its number, the range of its local experts, and its most rows.
+    fn new_moe(&self, py: Python<'_>, settings: MoeSettings) -> PyResult<(usize, (usize, usize), usize)> {
+        self.with(py, |Open { state, parts }| {
+            let moe = settings.set_up(state)?;
+            let (experts, max_rows) = (moe.local_experts(), moe.max_rows());
+            Ok((parts.add(Part::Moe(moe.into())), (experts.start, experts.end), max_rows))
+        })
+    }
+
+    fn dispatch(
+        &self,
+        py: Python<'_>,
+        number: usize,
+        call: Dispatch,
+        spans: DispatchSpans,
+        stream: usize,
+    ) -> PyResult<()> {
+        // SAFETY: see the crate's contract.
+        self.with_moe(py, number, |state, moe| unsafe { call.run(state, moe, spans, stream) })
+    }
+
+    fn combine(
+        &self,
+        py: Python<'_>,
+        number: usize,
+        call: Combine,
+        spans: CombineSpans,
+        stream: usize,
+    ) -> PyResult<()> {
+        // SAFETY: see the crate's contract.
+        self.with_moe(py, number, |state, moe| unsafe { call.run(state, moe, spans, stream) })
+    }
+
+    /// Returns its number.
+    fn new_all_to_all(&self, py: Python<'_>, max_bytes: usize, max_blocks: Option<u32>) -> PyResult<usize> {
+        self.with(py, |Open { state, parts }| {
+            Ok(parts.add(Part::AllToAll(all_to_all::set_up(state, max_bytes, max_blocks)?.into())))
+        })
+    }
+
+    fn all_to_all(
+        &self,
+        py: Python<'_>,
+        number: usize,
+        call: Exchange,
+        spans: [Span; 4],
+        stream: usize,
+    ) -> PyResult<()> {
+        self.with(py, |Open { state, parts }| match parts.get(number) {
+            // SAFETY: see the crate's contract.
+            Some(Part::AllToAll(all_to_all)) => unsafe { call.run(state, &all_to_all, spans, stream) },
+            _ => missing("all-to-all", number),
+        })
+    }
+
+    /// Takes the place of a collective, or of a call of the part with this number.
+    fn refuse(&self, py: Python<'_>, part: Option<usize>, stream: usize) -> PyResult<()> {
+        self.with(py, |Open { state, parts }| {
             // SAFETY: see the crate's contract.
             let stream = unsafe { state.stream(stream) };
-            match kernel.map(|number| lock(kernels)[number].clone()) {
-                Some(kernel) => kernel.executor.refuse(stream),
+            match part.and_then(|number| parts.get(number)) {
+                Some(part) => part.refuse(stream),
                 None => drop(state.collectives.on_stream(stream).refuse(Error::InvalidArgument(String::new()))),
             }
             Ok(())

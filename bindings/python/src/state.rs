@@ -32,6 +32,11 @@ impl State {
         self.comm().properties().backend == Backend::Cpu
     }
 
+    /// The caller's limit on a kernel's blocks, or a lower one where ranks share a GPU.
+    pub fn max_blocks(&self, wanted: Option<u32>) -> Option<u32> {
+        wanted.into_iter().chain(blocks_that_leave_room(self.comm().properties())).min()
+    }
+
     /// # Safety
     ///
     /// `handle` is a live CUDA stream, unless the rank is simulated.

@@ -40,6 +40,10 @@ def in_range(name: str, value: object, low: int, high: int) -> int:
     return integer
 
 
+def blocks(max_blocks: object) -> int | None:
+    return None if max_blocks is None else in_range("max_blocks", max_blocks, 1, 2**32 - 1)
+
+
 def readable(rank: Rank, name: str, tensor: Tensor) -> None:
     if tensor.device != rank.device:
         whose = "simulated ranks work" if rank.is_simulated else "this rank works"
@@ -59,9 +63,9 @@ def writable(rank: Rank, name: str, tensor: Tensor) -> None:
         raise ValueError(f"`{name}` is written, and several of its elements share their memory; clone it first")
 
 
-def without_gradient(name: str, tensor: Tensor) -> None:
+def without_gradient(name: str, tensor: Tensor, call: str = "this call") -> None:
     if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"`{name}` requires a gradient, and this call has none; use `torch.no_grad()`, or detach it")
+        raise ValueError(f"`{name}` requires a gradient, and {call} has none; use `torch.no_grad()`, or detach it")
 
 
 def dtype_among(name: str, tensor: Tensor, *dtypes: torch.dtype) -> None:
@@ -72,3 +76,9 @@ def dtype_among(name: str, tensor: Tensor, *dtypes: torch.dtype) -> None:
 def shaped(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     if tensor.shape != shape:
         raise ValueError(f"`{name}` has shape {tuple(tensor.shape)}; it must have {tuple(shape)}")
+
+
+def has_rows(name: str, tensor: Tensor, count: int, what: str) -> None:
+    """Of any width but 0."""
+    if tensor.dim() != 2 or tensor.shape[0] != count or tensor.shape[1] == 0:
+        raise ValueError(f"`{name}` has shape {tuple(tensor.shape)}; it must have {count} rows, one for each {what}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from symfuse import _checks as check
-from symfuse._operators import LIBRARY, TURN, Operator, is_unobserved
+from symfuse._operators import LIBRARY, TURN, Operator
 from symfuse._rank import Rank, find
 from symfuse._reductions import Op, element_and_operator, name_of
 from symfuse._tensors import packed, packed_room, span, write_back
@@ -43,10 +43,7 @@ class Collective:
     def call(self, rank: Rank, input: Tensor | None, out: Tensor | None, op: Op = "sum", root: int = 0) -> Tensor:
         options = self._options(rank, input, out, op, root)
         if out is None:
-            assert input is not None
-            is_direct = is_unobserved([input]) and not (input.requires_grad and torch.is_grad_enabled())
-            run = self.returning.run if is_direct else self.returning.registered
-            result: Tensor = run(input, rank.name, **options)
+            result: Tensor = self.returning.call([input], input, rank.name, **options)
             return result
         self.storing.call_in_turn(rank, (input, out), input, out, **options)
         return out

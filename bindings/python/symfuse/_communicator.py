@@ -11,8 +11,10 @@ from torch import Tensor
 
 from symfuse import _collectives as collectives
 from symfuse import _join, _memory, _norm
+from symfuse._all_to_all_v import AllToAllV
 from symfuse._build import Kernels
 from symfuse._kernel import Kernel
+from symfuse._moe import Layout, Moe
 from symfuse._norm import Scale
 from symfuse._rank import Rank, on_host
 from symfuse._reductions import Op
@@ -223,6 +225,39 @@ class Communicator:
         return _norm.call(
             self._rank, False, input, residual, weight, eps, weight_bias, out, quantises=True, scale=scale
         )
+
+    def moe(
+        self,
+        *,
+        max_tokens: int,
+        hidden: int,
+        experts: int,
+        top_k: int,
+        dtype: torch.dtype = torch.bfloat16,
+        layout: Layout = "by_expert",
+        alignment: int = 1,
+        max_blocks: int | None = None,
+    ) -> Moe:
+        """Sets up a mixture of experts until the communicator is closed. All ranks do so together, and wait.
+
+        Args:
+            max_tokens: The most tokens that one rank has in a call.
+            experts: Those of all ranks together, up to 1,024. A token picks `top_k` of them, up to 16.
+            dtype: That of the tokens and the results: `float32`, `float16` or `bfloat16`.
+            layout: 'by_expert' gives a row for each route, grouped by expert. 'by_rank' gives one for each token.
+            alignment: By expert, every expert's rows start at a multiple of this.
+            max_blocks: The most blocks of a kernel, which leaves multiprocessors to other work.
+        """
+        sizes = {"max_tokens": max_tokens, "hidden": hidden, "experts": experts, "top_k": top_k, "alignment": alignment}
+        return Moe(self._rank, sizes, dtype, layout, max_blocks)
+
+    def all_to_all_v(self, *, max_bytes: int, max_blocks: int | None = None) -> AllToAllV:
+        """Sets up an all-to-all whose counts are tensors, as `moe` does a mixture of experts.
+
+        Args:
+            max_bytes: The most that one rank sends to one rank in a call.
+        """
+        return AllToAllV(self._rank, max_bytes, max_blocks)
 
     def empty(self, *size: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         """A symmetric tensor, which large calls use with no copy. All ranks ask together for the same, and wait.

@@ -8,18 +8,17 @@ from torch import Tensor
 from symfuse import _checks as check
 from symfuse._operators import TURN, Operator
 from symfuse._rank import Rank, find
-from symfuse._tensors import packed, packed_room, span, write_back
+from symfuse._tensors import SCALE_GROUP, packed, packed_room, span, write_back
 
 Scale: TypeAlias = float | Tensor | Literal["token", "group"]
 
-_GROUP = 128
 # The output's forms, as the native module numbers them.
 _FORMS = {"in_place": 0, "unquantised": 1, "static": 2, "device": 3, "token": 4, "group": 5}
 
 
 def _scales_shape(input: Tensor, form: str) -> tuple[int, ...]:
     _check_has_tokens(input)
-    return (*input.shape[:-1], 1 if form == "token" else (input.shape[-1] + _GROUP - 1) // _GROUP)
+    return (*input.shape[:-1], 1 if form == "token" else (input.shape[-1] + SCALE_GROUP - 1) // SCALE_GROUP)
 
 
 def _check_inputs(rank: Rank, input: Tensor, residual: Tensor | None, weight: Tensor) -> None:

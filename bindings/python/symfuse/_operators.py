@@ -5,7 +5,7 @@ as it likes, unless they have an ordered effect. PyTorch allows none on an opera
 such an operator also writes to a *turn*: a tensor that one empty operator with the effect makes, and another reads.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -36,6 +36,11 @@ class Operator:
         self.run, self.registered = run, getattr(torch.ops.symfuse, name).default
         if TURN not in schema:
             _register_effectful_op(self.registered, _EffectType.ORDERED)
+
+    def call(self, tensors: Sequence[Tensor | None], *arguments: object, **options: object) -> Any:
+        """For one that writes to no argument. `tensors` are theirs."""
+        is_direct = is_unobserved(tensors) and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
+        return (self.run if is_direct else self.registered)(*arguments, **options)
 
     def call_in_turn(self, rank: Rank, tensors: Iterable[object], *arguments: object, **options: object) -> None:
         """For one that writes to its arguments, which end with the rank's name and the turn. `tensors` are theirs."""

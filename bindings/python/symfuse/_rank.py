@@ -13,6 +13,7 @@ from symfuse import _native
 
 if TYPE_CHECKING:
     from symfuse._kernel import Kernel
+    from symfuse._moe_plan import Plan
 
 _OPEN: dict[str, "Rank"] = {}
 _NUMBERS = itertools.count()
@@ -25,17 +26,37 @@ class Rank:
         # The compiler's cache knows a graph by this name, and its shapes depend on the index and the size.
         self.name = f"communicator {next(_NUMBERS)}, rank {index} of {size}"
         self.kernels: dict[int, Kernel] = {}
+        self.moes: dict[str, Plan] = {}
+        with torch.inference_mode(False):
+            self._leaf = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
         _OPEN[self.name] = self
 
     def stream(self) -> int:
         # `torch.cuda.current_stream` takes longer than a launch. Compiled code makes this same call.
         return 0 if self.is_simulated else torch._C._cuda_getCurrentRawStream(self.device.index)
 
-    def refuse(self, kernel: int | None = None) -> None:
-        """Takes the place of a call that has raised, so that the peers cannot pair theirs with this rank's next."""
+    def link(self) -> torch.Tensor | None:
+        """An input that has autograd record a call on all ranks, though they may differ in what requires a gradient."""
+        return self._leaf if torch.is_grad_enabled() else None
+
+    def refuse(self, part: int | None = None) -> None:
+        """Takes the place of a call that has raised, so that the peers cannot pair theirs with this rank's next.
+
+        `part` is the number of the kernel, mixture of experts or all-to-all whose call it is.
+        """
         if not torch.compiler.is_dynamo_compiling():
             with suppress(_native.Error):
-                self.native.refuse(kernel, self.stream())
+                self.native.refuse(part, self.stream())
+
+    @contextmanager
+    def refusing(self, part: int, *, unless: bool = False) -> Iterator[None]:
+        """Surrounds the checks of an operator's real implementation."""
+        try:
+            yield
+        except BaseException:
+            if not unless:
+                self.refuse(part)
+            raise
 
     def close(self) -> None:
         if self.name in _OPEN:

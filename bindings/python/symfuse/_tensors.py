@@ -21,6 +21,8 @@ DTYPES = {
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
 }
+# How many elements of a quantised row have one scale.
+SCALE_GROUP = 128
 
 
 def _is_packed(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ import torch
 import symfuse
 from symfuse.testing import prepare_shared_gpu
 
-pytest.register_assert_rewrite("operators", "ranks")
+pytest.register_assert_rewrite("operators", "ranks", "routed")
 
 from ranks import GpuRanks, Ranks  # noqa: E402
 

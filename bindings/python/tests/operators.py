@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import routed
 from ranks import assert_same, small_integers
-from symfuse import Communicator, Kernels
+from symfuse import Communicator, Kernels, MoeBuffers
 
 REDUCING, ROOTED = ["all_reduce", "reduce", "reduce_scatter"], ["broadcast", "reduce", "gather", "scatter"]
 DIFFERENTIABLE = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
@@ -34,12 +35,30 @@ def samples(comm: Communicator, kernels: Kernels) -> Iterator[tuple[str, tuple[A
     yield "rms_norm_out", (*norm, *outputs, True, 1e-6, 1.0, "unquantised", 1.0, name, None), {}
     number, recv = comm.load(kernels, "scaled_sum", read_only="send")._number, tensor(8, dtype=torch.bfloat16)
     yield "launch", ([tensor(8)], [recv], [8, 1], [0.5], [1, 1, 1, 32, 1, 1, 0], number, name, None), {}
+    yield from routed_samples(comm)
     yield "end_turn", (tensor(1),), {}
     yield "begin_turn", (name,), {}
 
 
+def routed_samples(comm: Communicator) -> Iterator[tuple[str, tuple[Any, ...], dict[str, Any]]]:
+    moe, (tokens, ids, weights) = routed.new_moe(comm, "by_rank"), routed.batch(comm.rank, 2).on(comm)
+    names, link = (moe._name, comm._rank.name), torch.empty(0, device=comm.device, requires_grad=True)
+    leaves = (tokens.clone().requires_grad_(), None, ids, weights.clone().requires_grad_(), link)
+    yield "moe_dispatch", (*leaves, False, moe.max_rows, True, False, *names), {}
+    received = moe.dispatch(tokens, ids, weights)
+    assert received.weights is not None
+    rows, row_weights = received.rows.detach(), received.weights.detach()
+    outputs = (rows.clone(), None, row_weights.clone(), received.ids.clone())
+    yield "moe_dispatch_out", (tokens, None, ids, weights, *outputs, False, False, *names, None), {}
+    yield "moe_combine", (rows.requires_grad_(), received.ids, None, ids, None, None, link, False, *names), {}
+    number, counts = comm.all_to_all_v(max_bytes=64)._number, ids.new_ones(comm.size)
+    input = small_integers(comm.rank, (comm.size + 1, 4)).to(comm.device).requires_grad_()
+    yield "all_to_all_v", (input, counts, link, comm.size + 2, True, number, comm._rank.name), {}
+
+
 def opcheck_all(comm: Communicator, kernels: Kernels) -> None:
-    checked = set()
+    # `opcheck` repeats a call, which a first half does not allow. `check_compiled_experts` has them.
+    checked = {"symfuse::moe_send_tokens", "symfuse::moe_send_results"}
     for name, arguments, options in samples(comm, kernels):
         torch.library.opcheck(getattr(torch.ops.symfuse, name).default, arguments, options)
         checked.add(f"symfuse::{name}")
@@ -101,3 +120,40 @@ def check_compiled_gradient(comm: Communicator, **options: Any) -> None:
         for function in (torch.compile(loss, fullgraph=True, **options), loss)
     )
     assert_same(found, expected)
+
+
+def every_routed_call(comm: Communicator, *, has_windows: bool) -> Callable[[routed.Batch], list[Tensor]]:
+    by_expert, by_rank = (routed.new_moe(comm, layout) for layout in routed.LAYOUTS)
+    out, exchange = by_rank.buffers(), comm.all_to_all_v(max_bytes=routed.MAX_TOKENS * routed.HIDDEN * 2)
+    out = out if has_windows else MoeBuffers(*(tensor.clone() for tensor in out if tensor is not None))
+
+    def calls(own: routed.Batch) -> list[Tensor]:
+        tokens, ids, weights = own
+        in_out = by_rank.dispatch(tokens.detach(), ids, weights.detach(), out=out)
+        counts = (ids[:, :1] % comm.size == torch.arange(comm.size, device=ids.device)).sum(0)
+        rows, row_counts = exchange(tokens, counts)
+        is_filled = torch.arange(rows.shape[0], device=ids.device) < row_counts.sum()
+        return [
+            routed.layer(by_expert, own, max_tokens=tokens.shape[0]),
+            routed.split_layer(by_rank, own),
+            rows.masked_fill(~is_filled[:, None], 0),
+            by_rank.combine(in_out.rows, in_out),
+        ]
+
+    return calls
+
+
+def check_compiled_experts(comm: Communicator, **options: Any) -> None:
+    # The compiler may put a temporary in a window's place, which an eager peer does not.
+    calls = every_routed_call(comm, has_windows=False)
+    compiled = torch.compile(calls, fullgraph=True, dynamic=True, **options)
+
+    def outputs_and_gradients(function: Callable[[routed.Batch], list[Tensor]], own: routed.Batch) -> list[Any]:
+        own = routed.with_gradients(own)
+        outputs = function(own)
+        torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+        return [*outputs, own.tokens.grad, own.weights.grad]
+
+    for count in 4, 2:
+        own = routed.batch(10 * count + comm.rank, count).on(comm)
+        torch.testing.assert_close(*(outputs_and_gradients(it, own) for it in (compiled, calls)), rtol=0, atol=0)

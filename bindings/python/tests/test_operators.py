@@ -1,11 +1,13 @@
 """The operators under `opcheck`, `torch.compile` and CUDA graphs, and on other streams."""
 
 import threading
+from collections.abc import Callable
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import operators
+import routed
 import symfuse
 from ranks import Ranks, assert_same, small_integers
 from symfuse import Communicator, Kernels
@@ -26,6 +28,13 @@ def test_compiled_calls_are_all_made_and_in_order(kernels: Kernels) -> None:
     symfuse.simulate(2, check)
 
 
+def test_compiled_experts_have_the_eager_outputs_and_gradients() -> None:
+    """Inductor takes half a minute over them, so it is left to `two_processes.py`."""
+    symfuse.simulate(
+        2, lambda comm: operators.check_compiled_experts(comm, backend="aot_eager", disable=comm.rank != 0)
+    )
+
+
 def test_modes_and_the_profiler_see_the_operators() -> None:
     def check(comm: Communicator) -> None:
         def calls(data: torch.Tensor) -> torch.Tensor:
@@ -39,22 +48,50 @@ def test_modes_and_the_profiler_see_the_operators() -> None:
     symfuse.simulate(1, check)
 
 
+def captured(
+    comm: Communicator, capturing: threading.Lock, calls: Callable[[], list[torch.Tensor]]
+) -> tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]:
+    graph = torch.cuda.CUDAGraph()
+    calls()
+    torch.cuda.current_stream().synchronize()
+    comm.barrier()
+    with capturing, torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+        results = calls()
+    comm.barrier()
+    return graph, results
+
+
 def test_a_graph_replays_every_kind_of_call(gpu_ranks: Ranks, kernels: Kernels) -> None:
     capturing = threading.Lock()
 
     def check(comm: Communicator) -> torch.cuda.CUDAGraph:
-        calls, graph = operators.every_kind_of_call(comm, kernels), torch.cuda.CUDAGraph()
-        input = torch.zeros(2 * comm.size, 16, device=comm.device)
-        calls(input)
-        torch.cuda.current_stream().synchronize()
-        comm.barrier()
-        with capturing, torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-            results = calls(input)
-        comm.barrier()
+        calls, input = operators.every_kind_of_call(comm, kernels), torch.zeros(2 * comm.size, 16, device=comm.device)
+        graph, results = captured(comm, capturing, lambda: calls(input))
         for turn in range(20):
             input.copy_(small_integers(10 * turn + comm.rank, input.shape))
             graph.replay()
             for found, expected in zip(results, calls(input), strict=True):
+                assert_same(found, expected)
+        return graph
+
+    gpu_ranks.run(check)
+
+
+def test_a_graph_replays_experts_with_changing_routes(gpu_ranks: Ranks) -> None:
+    capturing = threading.Lock()
+
+    @torch.no_grad()
+    def check(comm: Communicator) -> torch.cuda.CUDAGraph:
+        calls = operators.every_routed_call(comm, has_windows=True)
+        own = routed.batch(comm.rank, routed.MAX_TOKENS).on(comm)
+        graph, results = captured(comm, capturing, lambda: calls(own))
+        for turn in range(20):
+            fresh = routed.batch(100 * turn + comm.rank, routed.MAX_TOKENS)
+            for tensor, values in zip(own, fresh, strict=True):
+                tensor.copy_(values)
+            graph.replay()
+            assert_same(results[0], routed.expected_sums(*fresh))
+            for found, expected in zip(results, calls(own), strict=True):
                 assert_same(found, expected)
         return graph
 

@@ -26,6 +26,7 @@ def ordinary_use(kernels: symfuse.Kernels) -> None:
         torch.compiler.reset()
         operators.check_compiled(comm, kernels, mode=mode)
         operators.check_compiled_gradient(comm, mode=mode)
+    operators.check_compiled_experts(comm)
 
     # Its first call of a kind is in a capture, on another stream, and in a pool.
     graph, pool = torch.cuda.CUDAGraph(), comm.mem_pool(2**26)
