@@ -22,6 +22,14 @@ fn under_a_launcher_what_is_missing_or_too_much_is_named() {
 }
 
 #[test]
+fn what_runs_in_one_process_refuses_a_launcher() {
+    for subcommand in ["all-reduce-rmsnorm", "moe"] {
+        let message = refusal("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1", &format!("bench {subcommand}"));
+        assert!(message.contains(&format!("{subcommand} runs in one process")), "{message}");
+    }
+}
+
+#[test]
 fn a_partial_or_contradictory_environment_never_runs_alone() {
     let mpirun = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=1";
     for (environment, words) in [
@@ -30,7 +38,7 @@ fn a_partial_or_contradictory_environment_never_runs_alone() {
         (&format!("{mpirun} WORLD_SIZE=1"), "WORLD_SIZE is 1"),
         (&format!("{mpirun} RANK=0 WORLD_SIZE=1 LOCAL_RANK=0"), "WORLD_SIZE is 1"),
     ] {
-        for arguments in ["bench all-reduce -b 8 -e 8", "bench all-reduce-rmsnorm --tokens 1 --hidden 8"] {
+        for arguments in ["bench all-reduce -b 8 -e 8", "bench all-reduce-rmsnorm --tokens 1 --hidden 8", "bench moe"] {
             let message = refusal(environment, arguments);
             assert!(message.contains(words), "{environment}: {message}");
         }

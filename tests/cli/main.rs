@@ -3,6 +3,7 @@
 mod flags;
 mod info;
 mod launchers;
+mod moe;
 mod outputs;
 mod running;
 mod sweeps;

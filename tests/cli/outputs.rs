@@ -13,6 +13,7 @@ use crate::{command, json_in, rows, stdout_in, symfuse};
 
 const SHORT: &str = "bench all-reduce --ranks 2 -b 8 -e 32 -f 2 -n 1";
 const SHORT_NORM: &str = "bench all-reduce-rmsnorm --tokens 1,2,3 --hidden 8";
+const SHORT_MOE: &str = "bench moe --tokens 1,2,3 --hidden 8";
 /// Its rows are quick, and far too many to wait for.
 const LONG: &str = "bench all-reduce --ranks 2 -b 8 -e 4M -i 4 -n 1 --block-threads 32";
 
@@ -99,7 +100,7 @@ fn one_file_under_two_names_is_refused() {
 
 #[test]
 fn without_standard_output_the_files_are_still_whole() {
-    for arguments in [SHORT, SHORT_NORM] {
+    for arguments in [SHORT, SHORT_NORM, SHORT_MOE] {
         let folder = tempfile::tempdir().unwrap();
         let run =
             |file, stdout| command(folder.path(), &format!("{arguments} -J {file}")).stdout(stdout).output().unwrap();

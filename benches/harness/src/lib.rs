@@ -10,6 +10,7 @@ mod check;
 pub mod child;
 mod figures;
 pub mod plot;
+pub mod round_trip;
 mod setting;
 mod table;
 pub mod timing;

@@ -1,15 +1,16 @@
-//! The flags that every benchmark has, and opening the ranks once it is known that the run fits the machine.
+//! The flags that benchmarks share, and opening the ranks once it is known that the run fits the machine.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
+use clap::ArgAction::Set;
 use clap::value_parser;
 use serde_json::{Value, json};
 use symfuse::{Algorithm, Backend, Communicator, Error, Launcher, Options, World};
 use symfuse_harness::size_label;
 
-use super::values::{ALGORITHMS, Named, one_of};
+use super::values::{ALGORITHMS, Named, is_window, one_of};
 use crate::console::comment;
 
 /// Where the ranks run.
@@ -49,9 +50,33 @@ pub struct Common {
     #[arg(long, value_parser = ["nccl"])]
     pub vs: Option<String>,
 
+    #[command(flatten)]
+    pub json: Json,
+}
+
+#[derive(clap::Args)]
+pub struct Json {
     /// Also write the results as JSON; if the file has contents, a number is added to the name
     #[arg(short = 'J', long = "output_file", value_name = "FILE")]
-    pub json: Option<PathBuf>,
+    pub file: Option<PathBuf>,
+}
+
+/// The kind of the buffers.
+#[derive(clap::Args)]
+pub struct Registration {
+    /// 0 for plain buffers, or 2 for windows
+    #[arg(short = 'R', long = "local_register", value_name = "0|2", default_value = "2", value_parser = is_window, action = Set)]
+    windows: bool,
+
+    /// The same as -R 0
+    #[arg(long, overrides_with = "windows")]
+    staged: bool,
+}
+
+impl Registration {
+    pub fn is_staged(&self) -> bool {
+        self.staged || !self.windows
+    }
 }
 
 /// The memory that a run takes for each rank. Starting NCCL takes seconds, so this is checked first.

@@ -68,6 +68,14 @@ pub fn size(text: &str) -> Result<usize, &'static str> {
     bytes.map(|bytes| bytes as usize).map_err(|_| "write a size such as 4096, 64K, 0.5M or 1GiB")
 }
 
+/// A number from 1 to `most`, in digits.
+pub fn count(most: u32) -> impl TypedValueParser<Value = u32> {
+    move |text: &str| {
+        let number = text.parse().ok().filter(|number| (1..=most).contains(number));
+        number.ok_or_else(|| format!("write a number from 1 to {most}, in digits"))
+    }
+}
+
 pub fn switch(text: &str) -> Result<bool, &'static str> {
     ["0", "1"].contains(&text).then_some(text == "1").ok_or("write 0 or 1")
 }

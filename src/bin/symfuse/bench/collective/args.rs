@@ -11,8 +11,8 @@ use symfuse_harness::DataType;
 use symfuse_harness::timing::Blocking;
 use symfuse_support::operation::{Combine, Kind};
 
-use crate::bench::machine::{Common, Footprint};
-use crate::bench::values::{DATA_TYPES, Named, OPERATORS, Root, blocking, is_window, one_or_all, root, size, switch};
+use crate::bench::machine::{Common, Footprint, Registration};
+use crate::bench::values::{DATA_TYPES, Named, OPERATORS, Root, blocking, one_or_all, root, size, switch};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,9 +80,8 @@ pub struct Args {
     #[arg(short = 'a', long, value_name = "MODE", default_value = "3", value_parser = value_parser!(u8).range(0..=3))]
     pub average: u8,
 
-    /// 0 for plain buffers, or 2 for windows
-    #[arg(short = 'R', long = "local_register", value_name = "0|2", default_value = "2", value_parser = is_window, action = Set)]
-    windows: bool,
+    #[command(flatten)]
+    registration: Registration,
 
     /// 1 shows the time to enqueue a call in place of the time to finish it
     #[arg(short = 'C', long = "report_cputime", value_name = "0|1", default_value = "0", value_parser = switch, action = Set)]
@@ -115,10 +114,6 @@ pub struct Args {
     /// Threads per block [default: by size]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
     pub block_threads: Option<u32>,
-
-    /// The same as -R 0
-    #[arg(long, overrides_with = "windows")]
-    staged: bool,
 
     /// Also draw time against size; if the file has contents, a number is added to the name
     #[arg(long, value_name = "FILE.svg")]
@@ -162,7 +157,7 @@ impl Args {
     }
 
     pub fn is_staged(&self) -> bool {
-        self.staged || !self.windows
+        self.registration.is_staged()
     }
 
     pub fn roots(&self, kind: Kind) -> Range<u32> {

@@ -27,10 +27,10 @@ pub fn run(kind: Kind, mut args: Args, options: Options) -> Result<()> {
     launcher.map(|launcher| args.common.placement.adopt_launcher(launcher.size)).transpose()?;
     args.validate(kind)?;
     if launcher.is_some_and(|launcher| launcher.rank > 0) {
-        (args.common.json, args.plot) = (None, None);
+        (args.common.json.file, args.plot) = (None, None);
         console::silence();
     }
-    let files = Files::new(args.common.json.clone(), args.plot.clone())?;
+    let files = Files::new(args.common.json.file.clone(), args.plot.clone())?;
     let options = args.ranks_per_node.into_iter().fold(options, Options::ranks_per_node);
     let world = args.common.open(launcher, args.footprint(kind), options)?;
     let sweeps = (args.data_types.len() * args.operators(kind).len()) as u64;

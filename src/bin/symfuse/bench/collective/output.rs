@@ -12,10 +12,8 @@ use symfuse_support::operation::Kind;
 
 use super::args::Args;
 use crate::bench::journal::{Journal, Report};
-use crate::bench::machine;
+use crate::bench::{VERSION, machine};
 use crate::console::comment;
-
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 const PLACEMENTS: [&str; 2] = ["out_of_place", "in_place"];
 

@@ -1,16 +1,10 @@
 //! Timing and checking one shape.
 
-use std::sync::OnceLock;
-
 use symfuse::cudarc::driver::CudaSlice;
 use symfuse::{Algorithm, CollectiveOptions, Collectives, ReduceOp, Result, SymBuffer, World};
-use symfuse_harness::timing::{Blocking, summarise, wall_clock};
 use symfuse_support::norm::{Buffers, Data, Half, Shape};
 
-const SAMPLES: usize = 5;
-const REPLAYS: u32 = 4;
-/// A graph has as many calls as move about this much over all ranks, within limits.
-const GRAPH_BYTES: usize = 128 << 20;
+use crate::bench::batches::time_in_graph;
 
 /// What is timed. The last three are an all-reduce and then the add-and-norm kernel.
 #[derive(Clone, Copy, PartialEq)]
@@ -88,24 +82,10 @@ impl<'a, T: Half> Bench<'a, T> {
         loaded.map(drop)
     }
 
-    /// The median microseconds per call in a replayed graph, on the slowest rank.
     pub fn time(&mut self, steps: Steps, shape: Shape) -> Result<f64> {
-        let on_gpu = self.world.ranks()[0].stream().is_some();
-        let calls = (GRAPH_BYTES / (2 * shape.len() * self.ranks.len())).clamp(2, 100) as u32;
-        let (calls, replays, samples) = if on_gpu { (calls, REPLAYS, SAMPLES) } else { (1, 1, 1) };
-        let starts = vec![OnceLock::new(); samples];
-        let times = self.world.each_with(&mut self.ranks, |comm, rank| {
-            // The first call loads kernels, and has NCCL connect.
-            rank.call(steps, shape)?;
-            let mut graph = comm.capture(|| (0..calls).try_for_each(|_| rank.call(steps, shape)))?;
-            // SAFETY: the rank's buffers and collectives outlive the graph, which all ranks replay alike.
-            let mut replay = |_| unsafe { graph.launch() };
-            (0..on_gpu.into()).try_for_each(&mut replay)?;
-            let sample = |start| Ok(wall_clock(comm, start, Blocking::Never, replays, &mut replay)?[0].as_secs_f64());
-            let seconds = starts.iter().map(sample).collect::<Result<Vec<_>>>();
-            comm.host_barrier().and(seconds)
-        })?;
-        Ok(summarise(&times).median * 1e6 / f64::from(calls * replays))
+        let bytes = 2 * shape.len() * self.ranks.len();
+        // SAFETY: a rank owns its buffers and collectives, and all take the same steps.
+        unsafe { time_in_graph(self.world, &mut self.ranks, bytes, |rank| rank.call(steps, shape)) }
     }
 
     /// Makes one fused call on fresh data, and counts what is wrong on all ranks.

@@ -4,30 +4,29 @@ mod measure;
 mod rivals;
 
 use anyhow::{Context, Result, ensure};
-use clap::value_parser;
 use measure::{Bench, Steps};
 use serde_json::json;
-use symfuse::{Algorithm, Launcher, Options, World, bf16, f16};
+use symfuse::{Algorithm, Options, World, bf16, f16};
 use symfuse_harness::{Table, geometric_mean, least};
 use symfuse_support::norm::{Fp8, Half, Shape};
 
+use super::batches::{largest, refuse_launcher, token_counts};
 use super::files::Files;
-use super::journal;
 use super::machine::{self, Common, Footprint};
-use super::values::{Named, one_of};
+use super::values::{Named, count, one_of};
+use super::{VERSION, journal};
 use crate::console::comment;
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SCALES: &[Named<Fp8>] = &[("static", Fp8::Static), ("per-token", Fp8::PerToken)];
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The numbers of tokens [default: powers of two up to 4096, or up to 4 on the CPU]
-    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count(u32::MAX))]
     tokens: Vec<u32>,
 
     /// The hidden sizes
-    #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "4096,8192", value_parser = value_parser!(u32).range(1..=32768))]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "4096,8192", value_parser = count(32768))]
     hidden: Vec<u32>,
 
     /// The element type
@@ -47,15 +46,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, options: Options) -> Result<()> {
-    ensure!(
-        Launcher::detect()?.is_none_or(|launcher| launcher.size == 1),
-        "all-reduce-rmsnorm runs in one process; start it without a launcher, and with -g"
-    );
+    refuse_launcher("all-reduce-rmsnorm")?;
     ensure!(args.common.algo.1 != Algorithm::Multimem, "--algo multimem has no fused RMSNorm; choose another");
-    let files = Files::new(args.common.json.clone(), None)?;
-    // The default numbers of tokens fit any machine.
-    let most = |values: &[u32]| u128::from(values.iter().copied().max().unwrap_or(1));
-    let (bytes, flags) = (2 * most(&args.tokens) * most(&args.hidden), "--tokens, --hidden or --ranks");
+    let files = Files::new(args.common.json.file.clone(), None)?;
+    let (bytes, flags) = (2 * largest(&args.tokens) * largest(&args.hidden), "--tokens, --hidden or --ranks");
     let footprint = Footprint { flags, buffers: 6 * bytes, copies: 4 * bytes, per_process: 0 };
     let world = args.common.open(None, footprint, options)?;
     if args.data_type == "half" { sweep::<f16>(args, &world, files) } else { sweep::<bf16>(args, &world, files) }
@@ -106,8 +100,7 @@ fn sweep<T: Half>(args: &Args, world: &World, files: Files) -> Result<()> {
 }
 
 fn shapes(args: &Args, world: &World) -> Vec<Shape> {
-    let usual: Vec<_> = (0..=if machine::sharing(world).is_some() { 12 } else { 2 }).map(|power| 1 << power).collect();
-    let (tokens, fp8) = (if args.tokens.is_empty() { &usual } else { &args.tokens }, args.fp8.map(|(_, fp8)| fp8));
+    let (tokens, fp8) = (&token_counts(&args.tokens, 4096, world), args.fp8.map(|(_, fp8)| fp8));
     let shape = |tokens: u32, hidden: u32| Shape { tokens: tokens as usize, hidden: hidden as usize, fp8 };
     args.hidden.iter().flat_map(|&hidden| tokens.iter().map(move |&tokens| shape(tokens, hidden))).collect()
 }
