@@ -3,6 +3,7 @@
 
 mod common;
 mod device;
+mod moe;
 mod operations;
 mod robustness;
 mod runtime;
@@ -19,6 +20,7 @@ fn main() -> ExitCode {
     }
     let mut suite = common::harness::Suite::default();
     device::register(&mut suite);
+    moe::register(&mut suite);
     operations::register(&mut suite);
     robustness::register(&mut suite);
     runtime::register(&mut suite);

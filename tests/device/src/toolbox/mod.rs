@@ -3,6 +3,8 @@
 pub mod atomics;
 pub mod groups;
 pub mod numbers;
+pub mod phases;
+pub mod replays;
 pub mod waits;
 
 use symfuse_kernels::{Block, Coop};

@@ -126,19 +126,30 @@ pub fn assert_error<T: Debug>(result: symfuse::Result<T>, words: &[&str]) {
 }
 
 #[derive(Default)]
-pub struct Suite(Vec<Trial>);
+pub struct Suite {
+    trials: Vec<Trial>,
+    /// What comes between a test's target and its name.
+    folder: String,
+}
 
 impl Suite {
+    /// Puts `folder` into the names of the tests that `register` adds for targets, so that a filter picks them all.
+    pub fn within(&mut self, folder: &str, register: impl FnOnce(&mut Self)) {
+        self.folder = format!("{folder}::");
+        register(self);
+        self.folder.clear();
+    }
+
     pub fn add(&mut self, targets: &[Target], name: &str, test: impl Fn(Target) -> Outcome + Clone + Send + 'static) {
         for &target in targets {
             let test = test.clone();
             let prefix = format!("{target:?}").to_lowercase().replace("onegpu", "gpu");
-            self.add_once(&format!("{prefix}::{name}"), move || test(target));
+            self.add_once(&format!("{prefix}::{}{name}", self.folder), move || test(target));
         }
     }
 
     pub fn add_once(&mut self, name: &str, test: impl FnOnce() -> Outcome + Send + 'static) {
-        self.0.push(Trial::ignorable_test(name, || match test() {
+        self.trials.push(Trial::ignorable_test(name, || match test() {
             Ok(()) => Ok(Completion::Completed),
             Err(Stop::Skipped(why)) => Ok(Completion::ignored_with(why)),
             Err(Stop::Failed(why)) => Err(why.into()),
@@ -148,7 +159,7 @@ impl Suite {
     pub fn run(self) -> ExitCode {
         // Tests share worlds, and one's set-up could wait for another's kernels on a shared GPU.
         let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-        let conclusion = libtest_mimic::run(&arguments, self.0);
+        let conclusion = libtest_mimic::run(&arguments, self.trials);
         WORLDS.lock().unwrap_or_else(PoisonError::into_inner).clear();
         conclusion.exit_code()
     }

@@ -8,6 +8,7 @@ use std::{fs, io};
 
 use symfuse::Ptx;
 use symfuse::collectives::{FUSED_PTX, PTX};
+use symfuse::moe::PTX as MOE_PTX;
 
 use crate::common::harness::{
     BENCHMARK_PTX, CHECKED_PTX, EMULATED_PTX, EXPERIMENTAL_PTX, FUSION_PTX, LSA_PTX, MULTIMEM_PTX, Outcome, Stop,
@@ -150,14 +151,20 @@ fn test_kernels_assemble() -> Outcome {
     builds.into_iter().try_for_each(|ptx| ptx.archs().try_for_each(|arch| assemble(ptx, arch, |_| Ok(()))))
 }
 
+/// Spills and local memory both take some.
+pub fn has_no_stack(ptx: Ptx, arch: &str) -> Outcome {
+    let usage = assemble(ptx, arch, |cubin| tool(Command::new("cuobjdump").arg("-res-usage").arg(cubin)))?;
+    let kernels = Vec::from_iter(usage.split("Function ").skip(1));
+    assert_eq!(kernels.len(), ptx.text(arch).unwrap().matches(".visible .entry ").count());
+    let spilling = Vec::from_iter(kernels.into_iter().filter(|kernel| !kernel.contains(" STACK:0 ")));
+    assert!(spilling.is_empty(), "{spilling:#?}");
+    Ok(())
+}
+
 /// On sm_90. The fused ones assemble for the other architectures too.
 fn no_ready_made_kernel_spills() -> Outcome {
     FUSED_PTX.archs().filter(|&arch| arch != "sm_90").try_for_each(|arch| assemble(FUSED_PTX, arch, |_| Ok(())))?;
-    let usage = assemble(FUSED_PTX, "sm_90", |cubin| tool(Command::new("cuobjdump").arg("-res-usage").arg(cubin)))?;
-    let kernels = Vec::from_iter(usage.split("Function ").skip(1));
-    assert_eq!(kernels.len(), FUSED_PTX.text("sm_90").unwrap().matches(".visible .entry ").count());
-    let spilling = Vec::from_iter(kernels.into_iter().filter(|kernel| !kernel.contains(" STACK:0 ")));
-    assert!(spilling.is_empty(), "{spilling:#?}");
+    has_no_stack(FUSED_PTX, "sm_90")?;
     let plain = opcodes("sm_90")?;
     let spilling =
         Vec::from_iter(plain.keys().filter(|&name| plain[name].iter().any(|opcode| opcode.starts_with("STL"))));
@@ -178,13 +185,16 @@ fn flags_have_system_scope() -> Outcome {
 }
 
 fn every_order_has_system_scope() -> Outcome {
-    for (ptx, arch) in [PTX, FUSED_PTX].into_iter().flat_map(|ptx| ptx.archs().map(move |arch| (ptx, arch))) {
+    for (ptx, arch) in [PTX, FUSED_PTX, MOE_PTX].into_iter().flat_map(|ptx| ptx.archs().map(move |arch| (ptx, arch))) {
         let text = ptx.text(arch).unwrap();
         let marks = [".relaxed", ".acquire", ".release", ".acq_rel", "atom.", "membar"];
         let ordered =
             Vec::from_iter(text.split_whitespace().filter(|word| marks.iter().any(|mark| word.contains(mark))));
         assert!(ordered.len() > 100);
-        assert_eq!(ordered.into_iter().find(|word| !word.contains(".sys")), None, "{arch}");
+        // A dispatch counts its routes in shared memory.
+        let is_allowed = |word: &str| text.contains("symfuse_moe_dispatch") && word == "atom.relaxed.cta.add.u32";
+        let is_narrow = |word: &&str| !word.contains(".sys") && !is_allowed(word);
+        assert_eq!(ordered.into_iter().find(is_narrow), None, "{arch}");
     }
     Ok(())
 }
@@ -212,7 +222,7 @@ fn packets_have_system_scope() -> Outcome {
 }
 
 fn no_ready_made_kernel_can_panic() -> Outcome {
-    for ptx in [PTX, FUSED_PTX] {
+    for ptx in [PTX, FUSED_PTX, MOE_PTX] {
         assert!(ptx.archs().all(|arch| !ptx.text(arch).unwrap().contains("panic")));
     }
     Ok(())

@@ -202,7 +202,16 @@ fn difference(fault: Fault) -> &'static str {
 
 /// `read` refuses, as the contents may be no results.
 pub fn read_after_failure<T: Pod + Send + Sync>(comm: &Communicator, buffer: &SymBuffer<T>) -> Result<Vec<T>> {
-    let mut values = vec![T::zeroed(); buffer.len()];
+    read_start_after_failure(comm, buffer, buffer.len())
+}
+
+/// The same for its first `len` elements.
+pub fn read_start_after_failure<T: Pod + Send + Sync>(
+    comm: &Communicator,
+    buffer: &SymBuffer<T>,
+    len: usize,
+) -> Result<Vec<T>> {
+    let mut values = vec![T::zeroed(); buffer.slice(..len)?.len()];
     // SAFETY: the buffer has that many elements, and its kernels have ended. A simulated rank's memory is the host's.
     unsafe {
         match comm.stream() {
@@ -211,7 +220,7 @@ pub fn read_after_failure<T: Pod + Send + Sync>(comm: &Communicator, buffer: &Sy
                 result::memcpy_dtoh_async(&mut values, buffer.address(), stream.cu_stream())
                     .and(stream.synchronize())?;
             }
-            None => values.as_mut_ptr().copy_from(buffer.address() as *const T, buffer.len()),
+            None => values.as_mut_ptr().copy_from(buffer.address() as *const T, len),
         }
     }
     Ok(values)

@@ -11,7 +11,7 @@ use symfuse::{
 };
 use symfuse_test_kernels::executor::{SUPPORT_KERNELS, own_sum, sum_without_rank_1};
 
-use crate::common::harness::{BOTH, FUSION_PTX, GPU, Outcome, Suite, Target, assert_error, tests};
+use crate::common::harness::{BOTH, CPU, FUSION_PTX, GPU, Outcome, Suite, Target, assert_error, tests};
 use crate::device::barrier::SHORT_TIMEOUT;
 use crate::robustness::injection::read_after_failure;
 
@@ -20,6 +20,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, BOTH, the_rank_that_differs_is_named_at_once, a_missing_rank_leaves_poison);
     tests!(suite, BOTH, misuse_is_refused_and_writes_nothing, one_ranks_refusal_fails_its_peers);
     tests!(suite, BOTH, a_call_that_is_given_up_is_not_paired_with_the_next, ranks_in_different_executors_are_told);
+    tests!(suite, CPU, a_spared_output_is_not_poisoned);
     tests!(suite, GPU, calls_on_two_streams_keep_their_order, a_wrapped_communicator_is_left_alive);
 }
 
@@ -171,6 +172,24 @@ fn a_missing_rank_leaves_poison(target: Target) -> Outcome {
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+/// The mixture of experts' tests show the same for kernels that carry the checks, on a GPU too.
+fn a_spared_output_is_not_poisoned(target: Target) -> Outcome {
+    target.new_world(RANKS as usize, LONG)?.each(|comm| {
+        let ((summer, send, mut recv), mut told) = (set_up(comm)?, comm.alloc::<u32>(2)?);
+        let (from, to) = (send.sym_ptr(), recv.sym_ptr());
+        let buffers =
+            [Output::from(&mut recv).named("recv").stored_by_peers().spared(), Output::from(&mut told).named("told")];
+        let call = summer.executor.call(Step { number: comm.rank() }, buffers);
+        // SAFETY: the ranks disagree, so the kernel does not pass its first barrier.
+        let outcome = call.run(|launches, _| unsafe { launches.launch(&summer.kernel, summer.grid, (from, to, 500)) });
+        assert_error(outcome.and(comm.synchronize()), &["disagree on the arguments"]);
+        assert_eq!(read_after_failure(comm, &recv)?, [0; LEN]);
+        assert_eq!(read_after_failure(comm, &told)?, [u32::MAX; 2]);
+        Ok(())
+    })?;
     Ok(())
 }
 

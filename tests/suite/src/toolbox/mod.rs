@@ -4,6 +4,7 @@ mod atomics;
 mod groups;
 mod machine_code;
 mod numbers;
+mod phases;
 mod waits;
 
 use symfuse::kernels::{Kernel, SliceMut};
@@ -17,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     groups::register(suite);
     machine_code::register(suite);
     numbers::register(suite);
+    phases::register(suite);
     waits::register(suite);
 }
 
