@@ -34,6 +34,7 @@ add_cases(failures alarm deadline abort nodes_alarm nodes_deadline nodes_abort n
 add_cases(streams fork overlap graph_memory green current_green)
 add_cases(groups unwaited long inside_nccls)
 add_cases(windows offsets orders reuse capture)
+add_cases(moe by_rank by_rank_in_windows by_expert graph bad_id all_to_all)
 
 add_subdirectory(../nccl nccl)
 

@@ -18,6 +18,8 @@ const UINT8: i32 = 1;
 const INT32: i32 = 2;
 const INT64: i32 = 4;
 const FLOAT32: i32 = 7;
+/// The rows that a rank has.
+const ROOM: usize = 4;
 
 /// Each rank has one expert.
 const OPTIONS: MoeOptions = MoeOptions {
@@ -51,8 +53,6 @@ struct Layer {
     /// The ids, the origins, the counts and the offsets.
     integers: [SymBuffer<i32>; 4],
 }
-
-const ROOM: usize = 4;
 
 impl Layer {
     fn new(comm: &Communicator, handle: Comm) -> Result<Self> {
@@ -137,13 +137,12 @@ fn tokens_of_another_type_and_width_travel_with_their_scales() {
     on_each_rank(|comm, handle| {
         let layer = Layer::new(comm, handle)?;
         let (scales, row_scales) = (layer.routes.weights, layer.floats[4].sym_ptr().local());
-        let tokens = MoeTokens { data_type: UINT8, width: 4, scales, scales_per_token: 1, ..layer.tokens };
-        let rows = MoeRows { data_type: UINT8, width: 4, scales: row_scales, scales_per_row: 1, ..layer.rows };
-        assert_made(layer.dispatch(MoeTokens { width: 0, ..tokens }, layer.routes, rows));
-        let wider = MoeRows { data_type: FLOAT32, width: 1, scales: null_mut(), scales_per_row: 0, ..rows };
-        assert_made(layer.dispatch(MoeTokens { width: 1, ..layer.tokens }, layer.routes, wider));
+        // A row is the eight bytes of two floats.
+        let tokens = MoeTokens { data_type: UINT8, width: 8, scales, scales_per_token: 1, ..layer.tokens };
+        let rows = MoeRows { data_type: UINT8, width: 8, scales: row_scales, scales_per_row: 1, ..layer.rows };
+        assert_made(layer.dispatch(tokens, layer.routes, rows));
         if comm.rank() == 2 {
-            assert_eq!(layer.floats[2].read()?[..5], [1.0, 2.0, 2.0, 9.0, 9.0]);
+            assert_eq!(layer.floats[2].read()?[..8], [1.0, 1.0, 2.0, 2.0, 2.0, 2.0, 9.0, 9.0]);
             assert_eq!(layer.floats[4].read()?, [0.5, 0.5, 0.5, 9.0]);
         }
         comm.synchronize()
