@@ -15,6 +15,7 @@ TOOLKIT_PACKAGES := cuda-version=13.0 cuda-nvcc-impl cuda-nvcc-tools cuda-cudart
 CUDA_TOOLKIT ?= .tools/toolkit
 # The benchmark's rival. Only `gpu-bundle` fetches it.
 FLASHINFER_VERSION := 0.7.8
+CUBLAS_VERSION := 13.1.0.3
 
 PREFIX ?= /usr/local
 PROFILE := release
@@ -27,6 +28,9 @@ PIP_INSTALL := python3 -m pip install --quiet --no-deps --upgrade --disable-pip-
 CUDA_BIN := .tools/cuda/nvidia/cu13/bin
 NCCL := .tools/nccl/nvidia/nccl
 FLASHINFER := .tools/flashinfer-$(FLASHINFER_VERSION)
+# The programs of benches/cpp that time the C API beside it.
+COMPARISONS := inference moe
+RIVAL_OBJECTS := $(COMPARISONS:%=$(FLASHINFER)-%.o)
 FATBINS := .tools/nccl_reference.fatbin .tools/nccl_rivals.fatbin .tools/linked.fatbin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 export PATH := $(CURDIR)/$(CUDA_BIN):$(PATH)
@@ -91,12 +95,12 @@ install: rust-src
 release: rust-src
 	cargo build --release --locked $(COMMAND) -p symfuse -p symfuse-capi -p symfuse-tests -p symfuse-benchmarks
 
-gpu-bundle: release $(FATBINS) .tools/inference
+gpu-bundle: release $(FATBINS) $(addprefix .tools/,$(COMPARISONS))
 	rm -rf gpu-bundle && mkdir gpu-bundle
 	for program in symfuse symfuse-tests symfuse-benchmarks; do \
 		strip -o gpu-bundle/$$program $(TARGET)/release/$$program; done
 	strip -o gpu-bundle/libsymfuse.so.0 $(TARGET)/release/libsymfuse_capi.so
-	strip -o gpu-bundle/inference .tools/inference
+	for program in $(COMPARISONS); do strip -o gpu-bundle/$$program .tools/$$program; done
 	xz --x86 --lzma2=preset=9 gpu-bundle/symfuse gpu-bundle/symfuse-tests
 	cp $(FATBINS) gpu-bundle/
 	cp scripts/run-gpu-bundle gpu-bundle/run
@@ -121,11 +125,17 @@ $(NCCL)/lib/libnccl.so.2:
 	$(PIP_INSTALL) .tools/wheel nvidia-nccl-cu13==$*
 	mkdir -p $(@D) && mv .tools/wheel/nvidia/nccl/include $@ && rm -r .tools/wheel
 
-# Of the wheel's 750 MB, only the headers stay.
-$(FLASHINFER):
-	$(PIP_INSTALL) $@-wheel --no-compile flashinfer-python==$(FLASHINFER_VERSION)
-	mkdir -p $@-headers && mv $(addprefix $@-wheel/flashinfer/data/,include spdlog cccl) $@-headers
-	rm -r $@-wheel && mv $@-headers $@
+# Of the wheel's 750 MB, only the headers and one folder of sources stay. They include cuRAND's, and use nothing of it.
+$(FLASHINFER)/nv_internal:
+	$(PIP_INSTALL) $(@D)-wheel --no-compile flashinfer-python==$(FLASHINFER_VERSION)
+	cd $(@D)-wheel/flashinfer/data && mkdir kept && mv include spdlog cccl cutlass csrc/nv_internal kept
+	rm -rf $(@D) && touch $(@D)-wheel/flashinfer/data/kept/include/curand_kernel.h
+	mv $(@D)-wheel/flashinfer/data/kept $(@D) && rm -r $(@D)-wheel
+
+# They also name cuBLAS's statuses.
+.tools/cublas-headers:
+	$(PIP_INSTALL) $@-wheel nvidia-cublas==$(CUBLAS_VERSION)
+	mv $@-wheel/nvidia/cu13/include $@ && rm -r $@-wheel
 
 .tools/toolkit/bin/nvcc:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/toolkit --channel conda-forge $(TOOLKIT_PACKAGES)
@@ -140,7 +150,8 @@ NVCC = $(CUDA_BIN)/nvcc -fatbin -Xfatbin -compress-all -std=c++17 --extended-lam
 	$(GENCODE) -o $@
 GENCODE = $(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch))
 ARCHS = $(REFERENCE_ARCHS)
-.tools/nccl_rivals.fatbin .tools/linked.fatbin .tools/inference $(FLASHINFER).o: ARCHS = $(or $(filter-out 8%,$(REFERENCE_ARCHS)),90)
+.tools/nccl_rivals.fatbin .tools/linked.fatbin $(addprefix .tools/,$(COMPARISONS)) $(RIVAL_OBJECTS): \
+	ARCHS = $(or $(filter-out 8%,$(REFERENCE_ARCHS)),90)
 vpath %.cu tests/cpp benches/cpp
 .tools/%.fatbin: %.cu | $(CUDA_BIN)/ptxas $(NCCL)/lib/libnccl.so.2
 	$(NVCC) $<
@@ -152,14 +163,18 @@ vpath %.cu tests/cpp benches/cpp
 .tools/nccl_loop: benches/cpp/nccl_loop.cpp | $(CUDA_BIN)/ptxas $(NCCL)/lib/libnccl.so.2
 	$(CUDA_BIN)/nvcc -std=c++17 -O2 -I$(NCCL)/include -o $@ $< -L$(CUDA_BIN)/../lib -Xlinker $(NCCL)/lib/libnccl.so.2 -ldl
 
-INFERENCE := benches/cpp/inference
 # With FlashInfer's own flags, and its own copy of CCCL.
-$(FLASHINFER).o: $(addprefix $(INFERENCE)/,flashinfer.cu flashinfer.cuh common.cuh) | $(FLASHINFER) $(CUDA_BIN)/ptxas
-	$(CUDA_BIN)/nvcc -c -std=c++20 -O3 --expt-relaxed-constexpr -use_fast_math $(subst _90,_90a,$(GENCODE)) \
-		$(addprefix -DFLASHINFER_ENABLE_,BF16 F16 FP8_E4M3) \
+$(FLASHINFER)-inference.o: RIVAL_FLAGS = -use_fast_math $(addprefix -DFLASHINFER_ENABLE_,BF16 F16 FP8_E4M3)
+$(FLASHINFER)-inference.o: benches/cpp/inference/shape.cuh
+$(FLASHINFER)-moe.o: RIVAL_FLAGS = -DENABLE_BF16 -DENABLE_FP8 -I.tools/cublas-headers \
+	$(addprefix -I$(FLASHINFER)/,cutlass/include nv_internal nv_internal/include)
+$(FLASHINFER)-moe.o: benches/cpp/moe/layer.cuh | .tools/cublas-headers
+$(RIVAL_OBJECTS): $(FLASHINFER)-%.o: benches/cpp/%/flashinfer.cu benches/cpp/%/flashinfer.cuh benches/cpp/shared/common.cuh \
+		| $(FLASHINFER)/nv_internal $(CUDA_BIN)/ptxas
+	$(CUDA_BIN)/nvcc -c -std=c++20 -O3 --expt-relaxed-constexpr $(subst _90,_90a,$(GENCODE)) $(RIVAL_FLAGS) \
 		$(addprefix -I$(FLASHINFER)/,include spdlog/include cccl/libcudacxx/include cccl/cub cccl/thrust) -o $@ $<
 
-# It looks for libsymfuse.so.0 in its own folder.
-.tools/inference: $(INFERENCE)/main.cu $(FLASHINFER).o release | $(NCCL)/lib/libnccl.so.2
-	$(CUDA_BIN)/nvcc -std=c++20 -O3 $(GENCODE) -I$(NCCL)/include -Ibindings/c/include -o $@ $< $(FLASHINFER).o \
+# They look for libsymfuse.so.0 in their own folder.
+$(addprefix .tools/,$(COMPARISONS)): .tools/%: benches/cpp/%/main.cu $(FLASHINFER)-%.o release | $(NCCL)/lib/libnccl.so.2
+	$(CUDA_BIN)/nvcc -std=c++20 -O3 $(GENCODE) -I$(NCCL)/include -Ibindings/c/include -o $@ $< $(FLASHINFER)-$*.o \
 		-L$(CUDA_BIN)/../lib -L$(TARGET)/release -lsymfuse_capi -ldl -Xlinker -rpath,'$$ORIGIN'

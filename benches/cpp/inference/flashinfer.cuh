@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "common.cuh"
+#include "shape.cuh"
 
 // A process has one at most.
 class FlashInfer {

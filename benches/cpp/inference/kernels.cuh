@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "common.cuh"
+#include "shape.cuh"
 
 // It stands for a layer's GEMM: it writes the call's input, and does not let the call start early.
 __global__ void produce(const uint4* source, uint4* input, size_t packs) {

@@ -4,10 +4,11 @@
 #include <optional>
 #include <thread>
 
+#include "../shared/timing.cuh"
 #include "arguments.cuh"
+#include "buffers.cuh"
 #include "flashinfer.cuh"
 #include "kernels.cuh"
-#include "timing.cuh"
 
 struct Contender {
   const char* name;
@@ -18,28 +19,30 @@ struct Contender {
 class Benchmark {
  public:
   explicit Benchmark(const Arguments& arguments)
-      : arguments(arguments), shapes(arguments.shapes()), ranks(create_ranks(arguments.ranks)), clock(arguments.ranks) {
+      : arguments(arguments),
+        shapes(arguments.shapes()),
+        ranks(create_ranks(arguments.ranks)),
+        buffers(create_buffers(ranks)),
+        clock(arguments.ranks) {
     sources.ranks = arguments.ranks;
-    for (const Rank& rank : ranks) sources.of_rank[rank.index] = rank.source;
+    for (const Rank& rank : ranks) sources.of_rank[rank.index] = buffers[rank.index].source;
     if (arguments.wants("flashinfer")) flashinfer.emplace(arguments.ranks);
     CUDA(cudaDeviceSynchronize());
   }
 
   void run() {
-    std::vector<std::jthread> threads;
-    for (const Rank& rank : ranks) {
-      threads.emplace_back([this, &rank] {
-        for (Shape shape : shapes) {
-          for (const Contender& contender : contenders(rank, shape)) measure(rank, shape, contender);
-        }
-      });
-    }
+    on_each(ranks, [this](const Rank& rank) {
+      for (Shape shape : shapes) {
+        for (const Contender& contender : contenders(rank, shape)) measure(rank, shape, contender);
+      }
+    });
   }
 
  private:
   Arguments arguments;
   std::vector<Shape> shapes;
   std::vector<Rank> ranks;
+  std::vector<Buffers> buffers;
   Clock clock;
   Sources sources{};
   std::optional<FlashInfer> flashinfer;
@@ -55,16 +58,17 @@ class Benchmark {
   }
 
   std::vector<Contender> contenders(const Rank& rank, Shape shape) const {
+    const Operands plain = buffers[rank.index].plain;
     std::vector<Contender> all;
     const auto add_ours = [&](const char* name, Operands operands) {
       if (arguments.wants(name)) all.push_back({name, operands, [=] { call_symfuse(rank, shape, operands); }});
     };
     const auto add_rival = [&](const char* name, FlashInfer::Mode mode) {
-      const auto enqueue = [=, this] { flashinfer->enqueue(mode, shape, rank.plain, rank.index, rank.stream); };
-      if (flashinfer && flashinfer->can_run(mode, shape)) all.push_back({name, rank.plain, enqueue});
+      const auto enqueue = [=, this] { flashinfer->enqueue(mode, shape, plain, rank.index, rank.stream); };
+      if (flashinfer && flashinfer->can_run(mode, shape)) all.push_back({name, plain, enqueue});
     };
-    add_ours("windows", rank.windows);
-    add_ours("plain", rank.plain);
+    add_ours("windows", buffers[rank.index].windows);
+    add_ours("plain", plain);
     add_rival("flashinfer_one_shot", FlashInfer::ONE_SHOT);
     add_rival("flashinfer_one_shot_early", FlashInfer::ONE_SHOT_EARLY);
     add_rival("flashinfer_two_shot", FlashInfer::TWO_SHOT);
@@ -75,7 +79,7 @@ class Benchmark {
     constexpr int THREADS = 512;
     const size_t packs = shape.elements() * sizeof(bf16) / sizeof(uint4);
     const int blocks = std::min<size_t>(block_budget(arguments.ranks), packs / THREADS);
-    uint4 *from = reinterpret_cast<uint4*>(rank.source), *to = reinterpret_cast<uint4*>(input);
+    uint4 *from = reinterpret_cast<uint4*>(buffers[rank.index].source), *to = reinterpret_cast<uint4*>(input);
     produce<<<blocks, THREADS, 0, rank.stream>>>(from, to, packs);
     CUDA(cudaGetLastError());
   }
@@ -97,10 +101,11 @@ class Benchmark {
     clock.settle(rank);
     contender.enqueue();
     clock.settle(rank);
-    count_wrong<<<shape.tokens, 256, 0, rank.stream>>>(sources, shape, contender.operands, rank.wrong_elements);
+    unsigned* wrong_elements = buffers[rank.index].wrong_elements;
+    count_wrong<<<shape.tokens, 256, 0, rank.stream>>>(sources, shape, contender.operands, wrong_elements);
     CUDA(cudaGetLastError());
     unsigned wrong;
-    CUDA(cudaMemcpyAsync(&wrong, rank.wrong_elements, sizeof wrong, cudaMemcpyDeviceToHost, rank.stream));
+    CUDA(cudaMemcpyAsync(&wrong, wrong_elements, sizeof wrong, cudaMemcpyDeviceToHost, rank.stream));
     clock.settle(rank);
     if (wrong == 0) return;
     fail(std::to_string(wrong) + " wrong elements on rank " + std::to_string(rank.index) + ": " +

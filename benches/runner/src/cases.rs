@@ -133,3 +133,16 @@ pub enum LayerContender {
     FlashinferOneShotEarly,
     FlashinferTwoShot,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MoeContender {
+    /// symfuse's C API, with the rows in each kind of buffer.
+    Windows,
+    Plain,
+    Flashinfer,
+    /// Each of its kernels may start early.
+    FlashinferEarly,
+    /// The ceiling: a copy of memory that is far larger than the cache.
+    Copy,
+}

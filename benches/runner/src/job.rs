@@ -9,7 +9,7 @@ use symfuse::{Options, World};
 use symfuse_harness::{Setting, child};
 
 use crate::cases::{LAYOUTS, LINKED_LAYOUTS, RANKS};
-use crate::measure::{collectives, inference, primitives, signals};
+use crate::measure::{collectives, primitives, programs, signals};
 use crate::results::Results;
 
 const FIRST_CALL: &str = "first call";
@@ -26,6 +26,7 @@ pub enum Part {
     Collectives,
     Signals,
     Inference,
+    Moe,
 }
 
 pub struct Job {
@@ -47,7 +48,9 @@ impl Job {
             jobs.extend(settings.map(|it| job(format!("{ranks} ranks, {it}"), Part::Collectives, ranks, it)));
         }
         jobs.push(job("signals".to_owned(), Part::Signals, 2, Setting::default()));
-        jobs.extend(RANKS.map(|it| job(format!("inference, {it} ranks"), Part::Inference, it, Setting::default())));
+        for (name, part) in [("inference", Part::Inference), ("moe", Part::Moe)] {
+            jobs.extend(RANKS.map(|it| job(format!("{name}, {it} ranks"), part, it, Setting::default())));
+        }
         jobs.into_iter().filter(|job| only.is_none_or(|only| only == job.part)).collect()
     }
 
@@ -63,10 +66,15 @@ impl Job {
         let options = Options::new().timeout(DEADLINE / 6);
         let (card, nccl) = (symfuse::gpus()?[0].name.clone(), symfuse::nccl_version(&options)?.to_string());
         let mut results = Results { card, nccl, ..Results::default() };
+        // These two have programs that make their own ranks.
+        let (ranks, with_rivals) = (self.ranks, self.with_rivals);
         if self.part == Part::Inference {
-            // Its program makes its own ranks.
-            let measure = || inference::measure(self.ranks, self.with_rivals);
-            return child::serve(|| Results { inference: measure()?, ..results }.to_json());
+            return child::serve(|| {
+                Results { inference: programs::inference(ranks, with_rivals)?, ..results }.to_json()
+            });
+        }
+        if self.part == Part::Moe {
+            return child::serve(|| Results { moe: programs::moe(ranks, with_rivals)?, ..results }.to_json());
         }
         // After an error too, ending the process is quicker than ending NCCL.
         let world = &*Box::leak(Box::new(World::gpu(&vec![0; self.ranks as usize], &options)?));

@@ -26,7 +26,7 @@ struct Cli {
     #[arg(long)]
     only: Option<Part>,
 
-    /// Of the collectives and inference, time only symfuse's, for a quick comparison between builds
+    /// Of the collectives, inference and moe, time only symfuse's, for a quick comparison between builds
     #[arg(long)]
     symfuse_only: bool,
 

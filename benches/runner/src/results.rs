@@ -6,7 +6,7 @@ use serde_json::Value;
 use symfuse_harness::timing::Micros;
 use symfuse_support::operation::Kind;
 
-use crate::cases::{Cell, Contender, Layer, LayerContender, Layout, Message, Primitive};
+use crate::cases::{Cell, Contender, Layer, LayerContender, Layout, Message, MoeContender, Primitive};
 
 /// The format's. A file that states none has the first.
 const VERSION: u64 = 1;
@@ -26,6 +26,22 @@ pub struct Results {
     pub signals: Vec<SignalTrip>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub inference: Vec<LayerCall>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub moe: Vec<RoundTrip>,
+}
+
+/// A line that the program `moe` prints: a dispatch and a combine, or the copy.
+#[derive(Serialize, Deserialize)]
+pub struct RoundTrip {
+    pub ranks: u32,
+    /// On each rank.
+    pub tokens: usize,
+    pub contender: MoeContender,
+    /// Zero if the contender has chosen.
+    pub blocks: u32,
+    /// Read plus written.
+    pub bytes: u64,
+    pub micros: Micros,
 }
 
 /// A line that the program `inference` prints.
@@ -83,6 +99,12 @@ impl PrimitiveCall {
     }
 }
 
+impl RoundTrip {
+    pub fn gigabytes_per_second(&self) -> f64 {
+        self.bytes as f64 / self.micros.median / 1e3
+    }
+}
+
 impl Results {
     pub fn from_json(text: &str) -> Result<Self> {
         let document: Value = serde_json::from_str(text)?;
@@ -105,6 +127,7 @@ impl Results {
         self.ceilings.extend(other.ceilings);
         self.signals.extend(other.signals);
         self.inference.extend(other.inference);
+        self.moe.extend(other.moe);
         self.first_call_seconds = self.first_call_seconds.or(other.first_call_seconds);
     }
 

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod inference;
+mod moe;
 mod plots;
 mod primitives;
 
@@ -18,6 +19,7 @@ pub fn tables(results: &Results) -> String {
         results.has(Layout::Medium).then(|| primitives::linked(results)),
         (!results.collectives.is_empty()).then(|| collectives::all_reduce(results) + &collectives::all(results)),
         (!results.inference.is_empty()).then(|| inference::tables(results)),
+        (!results.moe.is_empty()).then(|| moe::tables(&results.moe)),
         (!results.signals.is_empty()).then(|| signals(&results.signals)),
     ];
     parts.into_iter().flatten().collect::<String>().replace("NaN", "N/A")
@@ -65,6 +67,20 @@ mod tests {
             "| All-reduce, windows | 2.000 | 1.000 | 2 ranks, 1 × 4096 |",
             "| Fused norm, plain | N/A | N/A |  |",
             "| 2, 4096 | 3.00 / 1.50 / 3.00 | 8.00 / 16.0 / 2.00 |",
+        ] {
+            assert!(text.contains(line), "no `{line}` in {text}");
+        }
+    }
+
+    #[test]
+    fn a_round_trip_meets_flashinfer_where_that_fits_and_the_copy_where_it_is_long() {
+        let text = tables(&Results::from_json(include_str!("../../samples/moe.json")).unwrap());
+        for line in [
+            "| Plain | 1.000 | 0.500 | 8 × 1 |",
+            "| Windows | 2.000 | 1.000 | 8 × 1 |",
+            "| 8 | 4.00 / 8.00 / 4.00 | 24.0 / 12.0 / 6.00 | N/A / 50.0 / 25.0 |",
+            "| 8 × 2048 | Windows | default | 1000 | 3000 | 4000 | 75 |",
+            "| 8 × 2048 | Windows | 16 | 1500 | 2000 | 4000 | 50 |",
         ] {
             assert!(text.contains(line), "no `{line}` in {text}");
         }

@@ -1,4 +1,4 @@
-// What all of the program's files use.
+// What all files of the programs `inference` and `moe` use.
 
 #pragma once
 
@@ -11,22 +11,6 @@
 #include <vector>
 
 using bf16 = __nv_bfloat16;
-
-constexpr int MOST_RANKS = 8, MOST_TOKENS = 2048, MOST_HIDDEN = 8192;
-constexpr size_t MOST_ELEMENTS = size_t(MOST_TOKENS) * MOST_HIDDEN;
-constexpr float EPSILON = 1e-6f;
-
-// One call. With `is_norm`, the residual and the RMSNorm follow the all-reduce.
-struct Shape {
-  bool is_norm;
-  int hidden, tokens;
-
-  __host__ __device__ size_t elements() const { return size_t(tokens) * hidden; }
-};
-
-struct Operands {
-  bf16 *input, *output, *residual, *weight;
-};
 
 // Kernels that wait for each other must all be resident, so each rank keeps to this many multiprocessors.
 constexpr int block_budget(int ranks) { return 128 / ranks; }
