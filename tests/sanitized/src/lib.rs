@@ -2,6 +2,8 @@
 
 #![cfg(test)]
 
+mod moe;
+
 use sanitized_kernels::{count, idle, pass, poke, reverse, swap};
 use symfuse::ReportKind::{self, Deadlock, OutOfBounds, Race};
 use symfuse::kernels::{Kernel, SymPtr};
