@@ -65,7 +65,7 @@ test: rust-src $(GPU_SET_UP) $(PROJECTS:=/Cargo.lock) $(SANITIZED)/Cargo.lock
 	cargo test --workspace --locked $(COMMAND)
 	cargo test --locked -p symfuse-kernels --features experimental --test experimental
 	$(call in_projects,test)
-	$(TARGET)/debug/symfuse sanitize test --manifest-path $(SANITIZED)/Cargo.toml --target-dir $(abspath $(TARGET))
+	SYMFUSE_ARCHS=none $(TARGET)/debug/symfuse sanitize test --manifest-path $(SANITIZED)/Cargo.toml --target-dir $(abspath $(TARGET))
 
 test-layouts: rust-src cuda-tools $(addprefix .tools/headers/,$(NCCL_SERIES))
 	NCCL_HEADERS=$(CURDIR)/.tools/headers cargo test --workspace --locked $(COMMAND) --lib -- --ignored every_supported_series
@@ -79,6 +79,8 @@ test-packages: rust-src
 test-python: $(VENV)/ready $(GPU_SET_UP) $(PYTHON_KERNELS)/Cargo.lock
 	scripts/test-python $(VENV) $(TARGET)/test-python
 
+# It reads no PTX.
+lint: export SYMFUSE_ARCHS = none
 lint: rust-src $(VENV)/ready $(LOCKS)
 	PATH=$(CURDIR)/$(VENV)/bin:$$PATH scripts/lint
 	$(call in_projects,fmt --all --check,$(SANITIZED) $(PYTHON_KERNELS))

@@ -100,6 +100,8 @@ fault_kinds! { |a, b|
     Rejected = 28: "the kernel rejected its input, with the values {a} and {b}",
     /// A [`PhaseBarrier`](crate::PhaseBarrier) was opened in a phase, or resumed outside one.
     PhaseOrder = 29: "phase {a} of barrier {b} is awaited twice or never; run one receiving kernel after each sending one, in graphs too",
+    /// A block has fewer threads than its [`PhaseBarrier`](crate::PhaseBarrier) has peers.
+    TooFewThreads = 30: "a block of {a} threads has a phase barrier with {b} peers; give it a thread for each",
 }
 
 /// The first thing that went wrong in a rank's kernels. Its text names the cause and the mend.

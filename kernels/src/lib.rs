@@ -64,7 +64,7 @@ pub use half::{bf16, f16};
 
 pub use self::arch::order::{Order, Scope};
 pub use self::arch::unroll::{keep_rolled, pinned};
-pub use self::coop::{Ballot, Block, Coop, Thread, Tile, Unrolled, Warp, WarpSpan};
+pub use self::coop::{Ballot, Block, Coop, Thread, Tile, Unrolled, Warp, WarpSpan, WholeWarp};
 pub use self::fault::{Fault, FaultKind, Timeout};
 #[cfg(not(target_arch = "nvptx64"))]
 #[doc(hidden)]

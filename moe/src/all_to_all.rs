@@ -84,7 +84,7 @@ impl AllToAll {
         let max_bytes = set_up.agree("`max_bytes`", checked())?;
         let slots = ranks * in_lines(max_bytes);
         let channel = Channel::new(comm, set_up, in_lines(4 * ranks) + slots, slots, grid)?;
-        let (send, receive) = (comm.load(symfuse_moe_send_parts, PTX)?, comm.load(symfuse_moe_receive_parts, PTX)?);
+        let (send, receive) = (channel.load(comm, symfuse_moe_send_parts)?, comm.load(symfuse_moe_receive_parts, PTX)?);
         Ok(Self { channel, max_bytes, send, receive })
     }
 

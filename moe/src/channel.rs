@@ -1,17 +1,21 @@
 //! What a mixture of experts and an all-to-all both have: checked calls, a barrier, and an inbox of two banks.
 
 use symfuse_host::{
-    Args, Backend, Communicator, Error, Executor, ExecutorOptions, Function, Grid, Launches, Requirements, Result,
-    SetUp, SymBuffer, require,
+    Args, Backend, Communicator, Error, Executor, ExecutorOptions, Function, Grid, Launches, Properties, Requirements,
+    Result, SetUp, SymBuffer, require,
 };
-use symfuse_kernels::{PhaseBarrier, SymPtr};
+use symfuse_kernels::{Kernel, PhaseBarrier, SymPtr};
+
 use symfuse_moe_kernels::link::Link;
-use symfuse_moe_kernels::{PIECE_BYTES, SUPPORT_KERNELS, THREADS, shared_bytes};
+use symfuse_moe_kernels::{SHARED_BYTES, SUPPORT_KERNELS, THREADS};
 
 use crate::PTX;
 
-/// A block for each this many pieces spreads a short call over enough multiprocessors.
-const PIECES_PER_BLOCK: u64 = 4;
+/// A block for each this many spreads a short call over enough multiprocessors.
+const SPREAD_BYTES: u64 = 4 << 10;
+/// What half of a block's warps move in one go. Further warps would only compete with them for the schedulers.
+const HALF_BLOCK_BYTES: u64 = 16 << 10;
+const BANK_ALIGNMENT: u64 = 512;
 /// More only slow the simulator down.
 const SIMULATED_THREADS: u32 = 64;
 
@@ -23,14 +27,14 @@ pub struct GridOptions {
 }
 
 impl GridOptions {
-    fn check(self) -> Result<()> {
+    fn check(self, ranks: u32) -> Result<()> {
         for (name, blocks) in [("blocks", self.blocks), ("max_blocks", self.max_blocks)] {
             require!(blocks != Some(0), "`{name}` is 0; it must be at least 1");
         }
         let threads = self.threads.unwrap_or(THREADS);
         require!(
-            (1..=THREADS).contains(&threads) && threads.is_multiple_of(32),
-            "`block_threads` is {threads}; it must be a multiple of 32, up to {THREADS}"
+            (ranks..=THREADS).contains(&threads) && threads.is_multiple_of(32),
+            "`block_threads` is {threads}; it must be a multiple of 32, from the {ranks} ranks up to {THREADS}"
         );
         Ok(())
     }
@@ -56,12 +60,50 @@ pub struct Channel {
     bank_bytes: u64,
     /// The grid of every call that uses the banks.
     blocks: u32,
-    has_fixed_blocks: bool,
     threads: u32,
+    sizing: Sizing,
 }
 
-fn blocks_for(bytes: u64, most: u32) -> u32 {
-    bytes.div_ceil(PIECES_PER_BLOCK * u64::from(PIECE_BYTES)).clamp(1, most.into()) as u32
+/// How a call's grid follows from its size, on all ranks alike.
+#[derive(Clone, Copy)]
+struct Sizing {
+    blocks: Option<u32>,
+    threads: Option<u32>,
+    most_blocks: u32,
+    small_grid: u32,
+    ranks: u32,
+}
+
+impl Sizing {
+    fn new(
+        properties: &Properties,
+        set_up: SetUp<'_>,
+        GridOptions { blocks, max_blocks, threads }: GridOptions,
+    ) -> Result<Self> {
+        set_up.agree("`blocks`", Ok(blocks.unwrap_or(0).into()))?;
+        set_up.agree("`block_threads`", Ok(threads.unwrap_or(0).into()))?;
+        let least =
+            |own: u32| set_up.gather(Ok(own.into())).map(|all| all.into_iter().min().unwrap_or(1).max(1) as u32);
+        let most_blocks = least(properties.multiprocessors.min(max_blocks.unwrap_or(u32::MAX)))?;
+        let threads = threads.or((properties.backend == Backend::Cpu).then_some(SIMULATED_THREADS));
+        Ok(Self {
+            blocks,
+            threads,
+            most_blocks,
+            small_grid: least(properties.small_grid)?.min(most_blocks),
+            ranks: properties.size,
+        })
+    }
+
+    /// The blocks and their threads, for a kernel that moves `bytes`. Where ranks share a GPU a small grid starts sooner.
+    fn of(self, bytes: u64) -> (u32, u32) {
+        let limit =
+            if bytes <= HALF_BLOCK_BYTES * u64::from(self.small_grid) { self.small_grid } else { self.most_blocks };
+        let blocks = self.blocks.unwrap_or(bytes.div_ceil(SPREAD_BYTES).clamp(1, limit.into()) as u32);
+        let threads = if bytes <= HALF_BLOCK_BYTES * u64::from(blocks) { THREADS / 2 } else { THREADS };
+        // The barrier has a thread for each peer.
+        (blocks, self.threads.unwrap_or(threads).max(self.ranks.next_multiple_of(32)))
+    }
 }
 
 impl Channel {
@@ -81,21 +123,17 @@ impl Channel {
                 properties.lsa_size,
             ))
         });
-        set_up.all_succeed(in_one_node.and(grid.check()))?;
-        let usual_threads = if properties.backend == Backend::Cpu { SIMULATED_THREADS } else { THREADS };
-        let threads = set_up.agree("`block_threads`", Ok(grid.threads.unwrap_or(usual_threads).into()))? as u32;
-        set_up.agree("`blocks`", Ok(grid.blocks.unwrap_or(0).into()))?;
-        let own_limit = properties.multiprocessors.min(grid.max_blocks.unwrap_or(u32::MAX));
-        let limit = set_up.gather(Ok(own_limit.into()))?.into_iter().min().unwrap_or(1).max(1) as u32;
-        let blocks = grid.blocks.unwrap_or(blocks_for(work_bytes, limit));
+        set_up.all_succeed(in_one_node.and(grid.check(ranks)))?;
+        let sizing = Sizing::new(properties, set_up, grid)?;
+        let (blocks, threads) = sizing.of(work_bytes);
 
         // Nothing is staged but through the inbox.
         let options = ExecutorOptions::new(Requirements::new(blocks)).checks_in_kernels(true);
         let executor = Executor::new(comm, SUPPORT_KERNELS, PTX, &options.staging_bytes((ranks as usize) << 10))?;
-        let bank_bytes = bank_bytes.next_multiple_of(PIECE_BYTES.into());
+        let bank_bytes = bank_bytes.next_multiple_of(BANK_ALIGNMENT);
         let memory = comm.alloc((u64::from(blocks) * PhaseBarrier::bytes(ranks) + 2 * bank_bytes) as usize)?;
-        let has_fixed_blocks = grid.blocks.is_some();
-        Ok(Self { executor, rank: comm.rank(), ranks, memory, bank_bytes, blocks, has_fixed_blocks, threads })
+
+        Ok(Self { executor, rank: comm.rank(), ranks, memory, bank_bytes, blocks, threads, sizing })
     }
 
     pub fn bytes(&self) -> usize {
@@ -114,11 +152,9 @@ impl Channel {
 
     /// For a kernel that waits for its peers unless the call is split.
     pub fn grid(&self, way: Way) -> Grid {
-        let blocks = match way {
-            Way::Direct(bytes) if !self.has_fixed_blocks => blocks_for(bytes, self.blocks),
-            _ => self.blocks,
-        };
-        let grid = Grid::new(blocks, self.threads).shared_bytes(shared_bytes(self.threads));
+        let (blocks, threads) =
+            if let Way::Direct(bytes) = way { self.sizing.of(bytes) } else { (self.blocks, self.threads) };
+        let grid = Grid::new(blocks, threads).shared_bytes(SHARED_BYTES);
         if way == Way::Split { grid.barriers(0) } else { grid }
     }
 
@@ -127,9 +163,11 @@ impl Channel {
         self.grid(Way::Split)
     }
 
-    /// Refuses a grid that cannot run, at set-up rather than in the first call.
-    pub fn check<A: Args>(&self, function: &Function<A>) -> Result<()> {
-        function.check(self.executor.device_communicator(), self.grid(Way::Whole))
+    /// Loads a kernel that waits for its peers. A grid that cannot run is refused now, rather than in a call.
+    pub fn load<A: Args>(&self, comm: &Communicator, kernel: Kernel<A>) -> Result<Function<A>> {
+        let function = comm.load(kernel, PTX)?;
+        let fits = function.check(self.executor.device_communicator(), self.grid(Way::Whole));
+        comm.begin_set_up("load")?.all_succeed(fits.map(|()| function))
     }
 }
 

@@ -2,7 +2,9 @@
 
 use symfuse_host::{Buffer, Output, Plain, Result, Side, require};
 use symfuse_kernels::{Element, ElementType};
-use symfuse_moe_kernels::combine::{self, Combine, Return};
+use symfuse_moe_kernels::combine::Combine;
+use symfuse_moe_kernels::give_back::Return;
+use symfuse_moe_kernels::slots;
 
 use crate::channel::{Way, launch};
 use crate::exchange::{Exchange, require_rows, rows_in};
@@ -65,15 +67,16 @@ impl<'a> MoeCalls<'a> {
             let routes =
                 moe.routes([ids, weights], has_weights, (moe.layout() == Layout::ByRank).then_some(exchange.capacity))?;
             require_rows(output, routes.tokens.into(), exchange.width, "tokens in `ids`")?;
-            let in_window = combine::Results {
+            let in_window = slots::Results {
                 rows: rows.place.sym_ptr(),
                 capacity: exchange.capacity,
                 row_bytes: exchange.row_bytes(),
             };
             let from = if is_direct { in_window } else { moe.inbox_results(exchange) };
             let sum = Combine { link: moe.channel.link(way), from, routes, output: output.place.local() };
+            let half = moe.kernels.combine_half.as_ref().filter(|_| exchange.element() != ElementType::F32);
             let function =
-                if exchange.element() == moe.element() { &moe.kernels.combine } else { &moe.kernels.combine_f32 };
+                half.unwrap_or(&moe.kernels.combine_f32).of([from.rows.local() as u64, sum.output], from.row_bytes);
             // SAFETY: the buffers have the lengths that the parameters say, and the ranks agree on the way.
             unsafe {
                 match give_back {
@@ -110,9 +113,9 @@ impl Moe {
         Ok(exchange)
     }
 
-    fn inbox_results(&self, exchange: Exchange) -> combine::Results {
+    fn inbox_results(&self, exchange: Exchange) -> slots::Results {
         let (rows, capacity) = (self.channel.in_bank(self.inbox.rows), self.shape().max_tokens as u32);
-        combine::Results { rows, capacity, row_bytes: exchange.row_bytes() }
+        slots::Results { rows, capacity, row_bytes: exchange.row_bytes() }
     }
 
     fn returning(&self, exchange: Exchange, [rows, labels, offsets]: [Side; 3], way: Way) -> Result<Return> {

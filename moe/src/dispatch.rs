@@ -5,7 +5,8 @@ use symfuse_host::{Buffer, Launches, Result, Side, require};
 use symfuse_kernels::ElementType;
 use symfuse_moe_kernels::SCALE_GROUP;
 use symfuse_moe_kernels::deliver::Deliver;
-use symfuse_moe_kernels::dispatch::{Dispatch, Slots};
+use symfuse_moe_kernels::dispatch::Dispatch;
+use symfuse_moe_kernels::slots::Slots;
 
 use crate::arguments::Scales;
 use crate::channel::{Way, launch};
@@ -108,7 +109,8 @@ impl<'a> MoeCalls<'a> {
                     if sends {
                         let to = if is_direct { outputs.as_slots(exchange) } else { moe.inbox_slots(exchange) };
                         let dispatch = moe.sending(exchange, inputs, has_weights[0], quantises, way, to)?;
-                        let function = if quantises { &moe.kernels.quantise } else { &moe.kernels.dispatch };
+                        let copy = moe.kernels.dispatch.of([dispatch.rows, to.rows.local() as u64], to.row_bytes);
+                        let function = if quantises { &moe.kernels.quantise } else { copy };
                         launch(launches, function, moe.channel.grid(way), (dispatch,))?;
                     } else {
                         moe.await_peers(launches)?;

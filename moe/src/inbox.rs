@@ -7,7 +7,7 @@ use crate::{Layout, MoeOptions, Shape};
 const LINE_BYTES: u64 = 128;
 const PACK_BYTES: u64 = 16;
 
-/// The offsets of the parts of [`Slots`](symfuse_moe_kernels::dispatch::Slots). Its `tokens` are first.
+/// The offsets of the parts of [`Slots`](symfuse_moe_kernels::slots::Slots). Its `tokens` are first.
 #[derive(Clone, Copy, Debug)]
 pub struct Inbox {
     pub counts: u64,

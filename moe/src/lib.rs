@@ -35,6 +35,7 @@ mod combine;
 mod dispatch;
 mod exchange;
 mod inbox;
+mod kernels;
 mod moe;
 mod options;
 

@@ -4,18 +4,15 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use symfuse_host::{Communicator, Function, Result};
-use symfuse_kernels::{ElementType, bf16, f16};
-use symfuse_moe_kernels::combine::{Combine, Return, symfuse_moe_combine, symfuse_moe_return};
-use symfuse_moe_kernels::deliver::{Deliver, symfuse_moe_deliver_by_expert, symfuse_moe_deliver_by_rank};
-use symfuse_moe_kernels::dispatch::{Dispatch, symfuse_moe_dispatch, symfuse_moe_quantise};
-use symfuse_moe_kernels::link::{Link, symfuse_moe_await};
+use symfuse_host::{Communicator, Result};
+use symfuse_kernels::ElementType;
 use symfuse_moe_kernels::routes::Experts;
 
 use crate::channel::Channel;
 use crate::exchange::Exchange;
 use crate::inbox::Inbox;
-use crate::{Layout, MoeOptions, PTX, Shape};
+use crate::kernels::Kernels;
+use crate::{Layout, MoeOptions, Shape};
 
 /// One rank's dispatch and combine, for any number of layers of one [`Shape`].
 ///
@@ -40,46 +37,6 @@ pub struct Moe {
     pub(crate) in_flight: Mutex<Option<Exchange>>,
 }
 
-pub struct Kernels {
-    pub dispatch: Function<(Dispatch,)>,
-    pub quantise: Function<(Dispatch,)>,
-    pub await_peers: Function<(Link,)>,
-    pub deliver: Function<(Deliver,)>,
-    pub give_back: Function<(Return,)>,
-    pub combine: Function<(Combine,)>,
-    pub combine_f32: Function<(Combine,)>,
-}
-
-impl Kernels {
-    /// Loading waits for the GPU, so none is left to a call.
-    fn load(comm: &Communicator, options: &MoeOptions) -> Result<Self> {
-        let (quantise, combine) = match options.element {
-            ElementType::F16 => (symfuse_moe_quantise::<f16>(), symfuse_moe_combine::<f16>()),
-            ElementType::Bf16 => (symfuse_moe_quantise::<bf16>(), symfuse_moe_combine::<bf16>()),
-            _ => (symfuse_moe_quantise::<f32>(), symfuse_moe_combine::<f32>()),
-        };
-        let deliver = match options.layout {
-            Layout::ByRank => symfuse_moe_deliver_by_rank,
-            Layout::ByExpert => symfuse_moe_deliver_by_expert,
-        };
-        Ok(Self {
-            dispatch: comm.load(symfuse_moe_dispatch, PTX)?,
-            quantise: comm.load(quantise, PTX)?,
-            await_peers: comm.load(symfuse_moe_await, PTX)?,
-            deliver: comm.load(deliver, PTX)?,
-            give_back: comm.load(symfuse_moe_return, PTX)?,
-            combine: comm.load(combine, PTX)?,
-            combine_f32: comm.load(symfuse_moe_combine::<f32>(), PTX)?,
-        })
-    }
-
-    fn check(&self, channel: &Channel) -> Result<()> {
-        [&self.dispatch, &self.quantise].into_iter().try_for_each(|function| channel.check(function))?;
-        [&self.combine, &self.combine_f32].into_iter().try_for_each(|function| channel.check(function))?;
-        channel.check(&self.give_back).and(channel.check(&self.await_peers))
-    }
-}
-
 impl Moe {
     /// Allocates the inbox and loads the kernels. A [set-up call](symfuse_host#set-up-calls).
     ///
@@ -93,8 +50,7 @@ impl Moe {
         let rows = max_tokens * if options.layout == Layout::ByExpert { top_k } else { 1 };
         let channel = Channel::new(comm, set_up, inbox.bytes, rows as u64 * inbox.slot_bytes, options.grid)?;
         channel.executor.declare::<Exchange>();
-        let kernels = Kernels::load(comm, options)?;
-        set_up.all_succeed(kernels.check(&channel))?;
+        let kernels = Kernels::load(comm, &channel, options)?;
         Ok(Self { channel, options: *options, inbox, kernels, in_flight: Mutex::default() })
     }
 

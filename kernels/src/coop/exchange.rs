@@ -94,7 +94,7 @@ impl Slots {
 
 #[inline(always)]
 pub unsafe fn shuffle<C: Coop, V: Pod>(coop: C, value: V, from: u32) -> V {
-    let (own, from) = (coop.thread_rank(), from % coop.size());
+    let (own, from) = (coop.thread_rank(), from % coop.size().max(1));
     // SAFETY: see the module's contract.
     unsafe {
         if const { C::IS_TILE } {
@@ -107,7 +107,7 @@ pub unsafe fn shuffle<C: Coop, V: Pod>(coop: C, value: V, from: u32) -> V {
 
 #[inline(always)]
 pub unsafe fn broadcast<C: Coop, V: Pod>(coop: C, value: V, from: u32) -> V {
-    let (lanes, from) = (Lanes::of(coop), from % coop.size());
+    let (lanes, from) = (Lanes::of(coop), from % coop.size().max(1));
     // SAFETY: see the module's contract.
     unsafe {
         let in_warp = lanes.shuffle(value, from % WARP_THREADS);

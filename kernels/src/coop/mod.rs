@@ -292,6 +292,60 @@ impl<const N: u32> Coop for Tile<N> {
     }
 }
 
+/// A warp that is known to have all 32 threads. Its shuffles and ballots are one instruction each, where a [`Warp`]'s first
+/// work out which lanes there are.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct WholeWarp;
+
+impl WholeWarp {
+    /// The warp that the calling thread is in. Calls on it are sound only if the block has all of that.
+    #[inline(always)]
+    pub fn this() -> Self {
+        Self
+    }
+
+    /// This warp's index in its block.
+    #[inline(always)]
+    pub fn index(self) -> u32 {
+        Warp::this().index()
+    }
+}
+
+impl Group for WholeWarp {
+    const IS_TILE: bool = true;
+}
+
+impl Coop for WholeWarp {
+    #[inline(always)]
+    fn thread_rank(self) -> u32 {
+        Warp::this().thread_rank()
+    }
+
+    #[inline(always)]
+    fn size(self) -> u32 {
+        WARP_THREADS
+    }
+
+    #[inline(always)]
+    unsafe fn sync(self) {
+        // SAFETY: the caller brings the whole warp.
+        unsafe { thread::sync_lanes(u32::MAX) }
+    }
+
+    #[inline(always)]
+    unsafe fn sync_all(self, vote: bool) -> bool {
+        // SAFETY: the caller brings the whole warp.
+        unsafe { thread::vote_lanes(u32::MAX, vote) }
+    }
+
+    #[inline(always)]
+    unsafe fn reduce<V: Pod>(self, value: V, op: impl Fn(V, V) -> V) -> V {
+        // SAFETY: the caller brings the whole warp.
+        unsafe { reduce::among_lanes(Warp::this(), WARP_THREADS, value, &op) }
+    }
+}
+
 /// Consecutive warps of a block, for kernels whose warps have different jobs.
 ///
 /// The hardware counts a span's warps. If a whole warp of it returns or panics, the others may wait

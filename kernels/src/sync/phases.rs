@@ -9,11 +9,14 @@ use crate::coop::{Block, Coop};
 use crate::fault::{self, FaultKind, Timeout};
 use crate::memory::comm::DevComm;
 use crate::memory::window::SymPtr;
-use crate::sync::call_check::{self, NOBODY};
+use crate::sync::call_check;
 use crate::sync::deadline::Deadline;
 use crate::sync::diagnosis::give_up;
 
-/// A block's last arrival and, until that is awaited, its launch's [`mark`] have a cache line. The peers' arrivals follow.
+/// Where a block's state has its last arrival, and the [`mark`] of a launch that has left that to another to await.
+const ARRIVAL: u64 = 0;
+const MARK: u64 = 8;
+/// The peers' arrivals start on the next cache line.
 const LINE_BYTES: u32 = 128;
 const WORD_BYTES: u32 = 8;
 
@@ -35,11 +38,16 @@ fn mark(comm: &abi::DevComm) -> u64 {
 #[derive(Debug)]
 pub struct PhaseBarrier {
     comm: abi::DevComm,
-    /// The block's state on rank 0.
-    address: u64,
-    /// The last arrival.
-    word: u64,
+    /// The block's state on this rank.
+    state: u64,
+    /// The number of the last phase.
+    phase: u32,
     hash: u32,
+    /// How many ranks ahead this thread's peer is. The block's last threads have one each, as they are the likeliest to be
+    /// idle, and the very last also stores the state.
+    step: u32,
+    is_in_phase: bool,
+    has_waited: bool,
     /// Whether this thread has found the rank failed since the last vote.
     has_failed: bool,
 }
@@ -62,6 +70,7 @@ impl PhaseBarrier {
     /// - `comm` is the one that this kernel was launched with.
     /// - `state` is a multiple of 128 bytes into a window, where it has the [`bytes`](Self::bytes) for each block. They
     ///   start as zeros, and are used for nothing else.
+    /// - The block has a thread for each peer, or the rank fails.
     /// - Every thread of the block makes this call and every later one, after any
     ///   [`await_earlier_kernels`](crate::await_earlier_kernels). A wait comes between two arrivals.
     /// - Kernels that use the banks have one grid. One with another grid has an even number of phases.
@@ -70,7 +79,29 @@ impl PhaseBarrier {
     pub unsafe fn open(comm: &DevComm, state: SymPtr<u8>) -> Result<Self, Timeout> {
         let _line = trace::line();
         // SAFETY: the same contract.
-        unsafe { Self::load(comm, state, false) }
+        unsafe { Self::load(comm, state, false, || Ok(())) }
+    }
+
+    /// The same, with each thread running `check` while the state is loaded. That hides the loads of a test which must pass
+    /// before the block arrives.
+    ///
+    /// # Errors
+    ///
+    /// As there, and if any thread's `check` fails.
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn open_if(
+        comm: &DevComm,
+        state: SymPtr<u8>,
+        check: impl FnOnce() -> Result<(), Timeout>,
+    ) -> Result<Self, Timeout> {
+        let _line = trace::line();
+        // SAFETY: the same contract.
+        unsafe { Self::load(comm, state, false, check) }
     }
 
     /// Opens it where an earlier kernel has only arrived, and [waits](Self::wait). Both launches have one signature.
@@ -87,26 +118,43 @@ impl PhaseBarrier {
     pub unsafe fn resume(comm: &DevComm, state: SymPtr<u8>) -> Result<Self, Timeout> {
         let _line = trace::line();
         // SAFETY: the same contract.
-        let mut barrier = unsafe { Self::load(comm, state, true) }?;
-        barrier.wait().map(|()| barrier)
+        let mut barrier = unsafe { Self::load(comm, state, true, || Ok(())) }?;
+        barrier.wait()?;
+        barrier.save(MARK, 0);
+        Ok(barrier)
     }
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
-    unsafe fn load(&DevComm(comm): &DevComm, state: SymPtr<u8>, is_in_phase: bool) -> Result<Self, Timeout> {
-        let block = Block::this();
-        let state = state.add(u64::from(block.index()) * Self::bytes(comm.resources.lsa_size));
-        let saved = state.local() as u64;
-        trace::claim(saved, "phase barrier", block.index(), block.thread_rank());
+    unsafe fn load(
+        &DevComm(comm): &DevComm,
+        state: SymPtr<u8>,
+        is_in_phase: bool,
+        check: impl FnOnce() -> Result<(), Timeout>,
+    ) -> Result<Self, Timeout> {
+        let (block, abi::Window { lsa_rank: own, lsa_size: ranks, .. }) = (Block::this(), comm.resources);
+        let state = state.add(u64::from(block.index()) * Self::bytes(ranks)).local() as u64;
+        trace::claim(state, "phase barrier", block.index(), block.thread_rank());
         // SAFETY: the same contract. The state is stored only after the vote.
         unsafe {
-            let [word, opener] = [0, WORD_BYTES].map(|offset| memory::load_bits(saved + u64::from(offset), 8));
-            let (hash, has_failed) = (call_check::hash(&comm, saved), fault::has_failed(comm.fault_sink));
+            let [arrival, opener] = [ARRIVAL, MARK].map(|offset| memory::load_bits(state + offset, 8));
+            let refusals = if call_check::is_signed(&comm) { call_check::refusals(&comm, own) } else { 0 };
+            let failures = fault::failures(comm.fault_sink);
+            let (is_sound, step) = (check().is_ok(), thread::pinned_32(block.size() - block.thread_rank()));
+            // No load above is waited for until here.
+            let (hash, failures) = (comm.signature.hash ^ thread::pinned_32(refusals), thread::pinned_32(failures));
+            let is_in_order = thread::pinned(opener) == if is_in_phase { mark(&comm) } else { 0 };
+            let (phase, has_threads) = ((arrival >> 32) as u32, ranks <= block.size() + 1);
             trace::join_call(hash);
-            if block.sync_all(!has_failed & (opener == if is_in_phase { mark(&comm) } else { 0 })) {
-                return Ok(Self { comm, address: state.on_first_rank(), word, hash, has_failed: false });
+            if block.sync_all(is_sound & is_in_order & has_threads & (failures == 0)) {
+                let hash = if is_in_phase { arrival as u32 } else { hash };
+                return Ok(Self { comm, state, phase, hash, step, is_in_phase, has_waited: false, has_failed: false });
             }
             core::hint::cold_path();
-            fault::raise_to(comm.fault_sink, FaultKind::PhaseOrder, [word >> 32, block.index().into()]);
+            let (kind, details) = match has_threads {
+                true => (FaultKind::PhaseOrder, [phase, block.index()]),
+                false => (FaultKind::TooFewThreads, [block.size(), ranks - 1]),
+            };
+            fault::raise_to(comm.fault_sink, kind, details.map(u64::from));
             Err(Timeout)
         }
     }
@@ -120,7 +168,7 @@ impl PhaseBarrier {
     /// The bank that was written before the last arrival.
     #[inline(always)]
     pub fn last_bank(&self) -> u32 {
-        (self.word >> 32) as u32 % 2
+        self.phase % 2
     }
 
     /// A whole phase. What any rank's block did before it, all see after it.
@@ -162,26 +210,29 @@ impl PhaseBarrier {
     #[track_caller]
     pub fn wait(&mut self) -> Result<(), Timeout> {
         let _line = trace::line();
-        let (block, mut has_come, mut gone) = (Block::this(), !self.has_failed, NOBODY);
-        self.for_own_peers(
-            #[inline(always)]
-            |peer| has_come = has_come && self.await_arrival(peer, &mut gone),
-        );
+        let (comm, peer) = (&self.comm, self.peer());
         // SAFETY: the whole block is here, by the contract of `open`, and after the vote no thread waits.
         unsafe {
-            if !block.sync_all(has_come & (gone == NOBODY)) {
+            // A peer that has come and then failed may have poisoned what this block would use.
+            let is_signed = call_check::is_signed(comm);
+            let failure = peer.filter(|_| is_signed).map_or(0, |peer| call_check::failure_flag(comm, peer));
+            let has_come = !self.has_failed
+                && peer.is_none_or(
+                    #[inline(always)]
+                    |peer| self.await_arrival(peer),
+                );
+            if !Block::this().sync_all(has_come & (thread::pinned(failure) == 0)) {
                 // It is blamed only now, as it may have given up for a peer that has never come.
-                if gone != NOBODY {
-                    let rank = self.comm.world_rank_of(gone);
-                    fault::raise_to(self.comm.fault_sink, FaultKind::PeerFailed, [rank.into(), 0]);
+                if let Some(peer) = peer.filter(|_| failure != 0) {
+                    fault::raise_to(comm.fault_sink, FaultKind::PeerFailed, [comm.world_rank_of(peer).into(), 0]);
                 }
                 return Err(Timeout);
             }
-            if block.thread_rank() == 0 {
-                memory::store_bits(self.saved() + u64::from(WORD_BYTES), 8, 0);
-                call_check::count_call(&self.comm);
+            if self.step == 1 && !self.has_waited {
+                call_check::count_call(comm);
             }
         }
+        (self.is_in_phase, self.has_waited) = (false, true);
         DevComm(self.comm).order_aliases();
         if DevComm(self.comm).allows_overlap() {
             thread::let_next_kernel_start();
@@ -191,73 +242,86 @@ impl PhaseBarrier {
 
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     fn signal<const RELEASE: bool>(&mut self) {
-        let (block, own) = (Block::this(), self.comm.resources.lsa_rank);
-        self.word = (self.word >> 32).wrapping_add(1) << 32 | u64::from(self.hash);
+        let abi::Window { lsa_rank: own, .. } = self.comm.resources;
+        (self.phase, self.is_in_phase) = (self.phase.wrapping_add(1), true);
+        let arrival =
+            self.peer().map_or(0, |peer| self.comm.resources.on_rank(self.arrival_of(own), peer.wrapping_sub(own)));
+        let arrival = thread::pinned(arrival);
         if RELEASE {
             DevComm(self.comm).order_aliases();
         }
         // SAFETY: the whole block is here, by the contract of `open`, and every rank has the state.
         unsafe {
-            block.sync();
-            if RELEASE && block.thread_rank() + 1 < self.comm.resources.lsa_size.max(2) {
+            Block::this().sync();
+            if RELEASE && self.step < self.comm.resources.lsa_size.max(2) {
                 self.has_failed = fault::has_failed_at_fence(self.comm.fault_sink);
             }
-            if !self.has_failed {
-                self.for_own_peers(|peer| memory::store_word(self.arrival(peer, own), self.word));
-            }
-            if block.thread_rank() == 0 {
-                memory::store_bits(self.saved(), 8, self.word);
-                memory::store_bits(self.saved() + u64::from(WORD_BYTES), 8, mark(&self.comm));
+            if arrival != 0 && !self.has_failed {
+                memory::store_word(arrival, self.word());
             }
         }
+        self.save(ARRIVAL, self.word());
     }
 
-    /// Reports why, if it does not come. A peer that has come and then failed is `gone`, and may have poisoned what this
-    /// block would use.
+    /// Reports why, if it does not come.
     #[inline(always)]
-    fn await_arrival(&self, peer: u32, gone: &mut u32) -> bool {
-        let (comm, mut deadline) = (&self.comm, Deadline::default());
-        // SAFETY: the word is in this rank's state, `comm` is live, and a signed launch has a call check.
+    fn await_arrival(&self, peer: u32) -> bool {
+        let (comm, arrival, mut deadline) = (&self.comm, self.arrival_of(peer), Deadline::default());
+        // SAFETY: the word is in this rank's state, and `comm` is live.
         unsafe {
-            loop {
+            let has_come = || memory::load_word(arrival) == self.word();
+            // With the looks in this loop, all that they need would be worked out before the first poll.
+            while !deadline.is_time_to_look() {
                 thread::keep_rolled();
-                let failure = if call_check::is_signed(comm) { call_check::failure_flag(comm, peer) } else { 0 };
-                if memory::load_word(self.arrival(comm.resources.lsa_rank, peer)) == self.word {
-                    *gone = if failure == 0 { *gone } else { peer };
+                if has_come() {
                     return true;
                 }
+            }
+            core::hint::cold_path();
+            while !has_come() {
+                thread::keep_rolled();
                 if deadline.is_time_to_look()
-                    && (deadline.look(comm, peer, true) || call_check::has_broken_off(comm, peer))
+                    && (deadline.look(comm, peer, !self.has_waited) || call_check::has_broken_off(comm, peer))
                 {
-                    core::hint::cold_path();
                     give_up(comm, Block::this().index(), peer);
                     return false;
                 }
             }
         }
+        true
     }
 
-    /// Visits this thread's share of the peers, starting after this rank.
     #[inline(always)]
-    fn for_own_peers(&self, mut visit: impl FnMut(u32)) {
-        let (block, abi::Window { lsa_rank: own, lsa_size: ranks, .. }) = (Block::this(), self.comm.resources);
-        let mut ahead = own + 1 + block.thread_rank();
-        while ahead < own + ranks {
-            thread::keep_rolled();
-            visit(ahead.min(ahead.wrapping_sub(ranks)));
-            ahead += block.size();
+    fn peer(&self) -> Option<u32> {
+        let abi::Window { lsa_rank: own, lsa_size: ranks, .. } = self.comm.resources;
+        (self.step < ranks).then(|| (own + self.step).min((own + self.step).wrapping_sub(ranks)))
+    }
+
+    #[inline(always)]
+    fn word(&self) -> u64 {
+        u64::from(self.phase) << 32 | u64::from(self.hash)
+    }
+
+    /// Where `sender`'s arrival at the last phase is on this rank.
+    #[inline(always)]
+    fn arrival_of(&self, sender: u32) -> u64 {
+        self.state + u64::from(LINE_BYTES + (2 * sender + self.last_bank()) * WORD_BYTES)
+    }
+
+    #[inline(always)]
+    fn save(&self, offset: u64, word: u64) {
+        if self.step == 1 {
+            // SAFETY: the block has loaded its state, and voted since.
+            unsafe { memory::store_bits(self.state + offset, 8, word) }
         }
     }
+}
 
+impl Drop for PhaseBarrier {
     #[inline(always)]
-    fn saved(&self) -> u64 {
-        self.comm.resources.on_rank(self.address, self.comm.resources.lsa_rank)
-    }
-
-    /// Where `sender`'s arrival at the last phase is on `owner`.
-    #[inline(always)]
-    fn arrival(&self, owner: u32, sender: u32) -> u64 {
-        let offset = LINE_BYTES + (2 * sender + self.last_bank()) * WORD_BYTES;
-        self.comm.resources.on_rank(self.address + u64::from(offset), owner)
+    fn drop(&mut self) {
+        if self.is_in_phase {
+            self.save(MARK, mark(&self.comm));
+        }
     }
 }

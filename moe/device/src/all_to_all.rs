@@ -42,7 +42,6 @@ kernel! {
         // SAFETY: see the crate's contract. A slot has one sender, and nobody reads the next bank.
         unsafe {
             await_earlier_kernels(&comm);
-            counts.prefetch();
             let (barrier, mut total, mut start) = (PhaseBarrier::open(&comm, link.barrier)?, 0, 0);
             for rank in 0..team.size() {
                 let count = counts.read(rank);

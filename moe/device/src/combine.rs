@@ -1,96 +1,13 @@
-//! Bringing the experts' results back to their tokens.
-//!
-//! Results in a window are loaded where they are. Others are first stored to their token's inbox, where slot
-//! `index * capacity + token` is for the token's result from rank `index` or, by expert, for its pick `index`.
+//! Summing each token's results.
 
 use bytemuck::{Pod, Zeroable};
 use symfuse_kernels::*;
 
 use crate::link::Link;
-use crate::routes::Routes;
-use crate::work::{Piece, Stop, Stops, pieces};
-
-/// Where the results are summed from: the caller's windows, or the inbox.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Results {
-    /// Their first row.
-    pub rows: SymPtr<u8>,
-    /// How many rows there are for each rank or pick.
-    pub capacity: u32,
-    /// The length of a row.
-    pub row_bytes: u32,
-}
-
-impl Results {
-    #[inline(always)]
-    fn stop(self, comm: &DevComm, rank: u32, index: u32, piece: Piece) -> Stop {
-        let piece = Piece { row: index * self.capacity + piece.row, ..piece };
-        Stop::new(piece.at(self.rows.peer(comm, rank) as u64, self.row_bytes), rank)
-    }
-}
-
-/// The parameters of a return to the inboxes.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Return {
-    /// The way to the peers.
-    pub link: Link,
-    /// The address of the experts' results.
-    pub rows: u64,
-    /// What the delivery gave: by rank each route's id, and by expert each row's route.
-    pub labels: Slice<i32>,
-    /// What the delivery gave by expert, or else none.
-    pub offsets: Slice<i32>,
-    /// The inbox.
-    pub to: Results,
-    /// By rank, how many rows each rank has, and by expert how many there is room for.
-    pub capacity: u32,
-    /// How many routes a token has.
-    pub top_k: u32,
-}
-
-impl Return {
-    /// The rank, the index and the token whose slot a row goes to, in one lane. The whole warp makes the call.
-    #[inline(always)]
-    unsafe fn origin(&self, comm: &DevComm, row: u32) -> Result<Option<[u32; 3]>, Timeout> {
-        let (warp, team, top_k) = (Warp::this(), comm.lsa_team(), self.top_k.max(1));
-        // SAFETY: see the crate's contract.
-        let origin = unsafe {
-            if self.offsets.is_empty() {
-                let is_routed =
-                    warp.thread_rank() < top_k && self.labels.read_unchecked(row * top_k + warp.thread_rank()) >= 0;
-                let capacity = self.capacity.max(1);
-                (warp.ballot(is_routed).count > 0).then_some([row / capacity, team.rank(), row % capacity])
-            } else {
-                let (route, capacity) = (self.labels.read_unchecked(row), self.to.capacity.max(1));
-                if !(-1..(team.size() * capacity * top_k) as i32).contains(&route) {
-                    let message =
-                        "row {} has the origin {}, which is no route; pass the `origins` that the dispatch gave";
-                    return Err(comm.reject(message, [row.into(), route.into()]));
-                }
-                u32::try_from(route)
-                    .ok()
-                    .map(|route| [route / top_k / capacity, route % top_k, route / top_k % capacity])
-            }
-        };
-        Ok(origin.filter(|_| warp.thread_rank() == 0))
-    }
-
-    #[inline(always)]
-    unsafe fn rows_in_use(&self, comm: &DevComm) -> Result<u32, Timeout> {
-        let Some(last) = self.offsets.len().checked_sub(1) else { return Ok(comm.lsa_team().size() * self.capacity) };
-        // SAFETY: see the crate's contract.
-        unsafe {
-            let (rows, message) = (
-                self.offsets.read_unchecked(last),
-                "`offsets` ends at {}, and there are {} rows; pass those that the dispatch gave",
-            );
-            let is_valid = rows as u32 <= self.capacity;
-            if is_valid { Ok(rows as u32) } else { Err(comm.reject(message, [rows.into(), self.capacity.into()])) }
-        }
-    }
-}
+use crate::routes::{Route, Routes};
+use crate::slots::Results;
+use crate::strip::{STEP, Strip};
+use crate::work::{Distinct, Piece, even_length, lane, pieces};
 
 /// The parameters of a sum.
 #[repr(C)]
@@ -107,87 +24,123 @@ pub struct Combine {
 }
 
 impl Combine {
-    /// A piece's sources, in the order of its token's picks. The whole warp makes the call.
+    /// `sum` gets each of this warp's pieces, of up to `longest`, with its sources and this lane's weight.
     #[inline(always)]
-    unsafe fn sources(&self, comm: &DevComm, from: Results, piece: Piece) -> Stops {
-        let (routes, team, pick) = (&self.routes, comm.lsa_team(), Warp::this().thread_rank());
-        // SAFETY: the ids have been checked.
+    unsafe fn run(
+        &self,
+        comm: &DevComm,
+        longest: u32,
+        sum: impl Fn(Results, Piece, Distinct, f32),
+    ) -> Result<(), Timeout> {
+        let (Self { link, routes, .. }, row_bytes) = (self, self.from.row_bytes);
+        // The last rows come first, as they are the likeliest to be in a cache still.
+        let mut pieces = pieces(routes.tokens, row_bytes, even_length(routes.tokens, row_bytes).min(longest))
+            .map(|piece| Piece { row: routes.tokens - 1 - piece.row, ..piece });
+        // SAFETY: see the crate's contract. The peers' windows are read only between the two phases.
         unsafe {
-            Stops::gather(if routes.is_by_expert != 0 {
-                let route = piece.row * routes.experts.top_k + pick;
-                routes.rank(piece.row, team.size()).map(
-                    #[inline(always)]
-                    |_| Stop {
-                        weight: if routes.weights.is_empty() { 1.0 } else { routes.weights.read_unchecked(route) },
-                        ..from.stop(comm, team.rank(), pick, piece)
-                    },
-                )
-            } else {
-                routes.distinct_rank(piece.row, team.size()).map(
-                    #[inline(always)]
-                    |rank| {
-                        let (rank, index) =
-                            if self.link.is_direct() { (rank, team.rank()) } else { (team.rank(), rank) };
-                        from.stop(comm, rank, index, piece)
-                    },
-                )
-            })
+            let fetch = |piece: Piece| (piece, routes.of_token(piece.row));
+            let route = |(piece, route): (Piece, Route)| self.sources(comm, route).map(|it| (piece, it, route.weight));
+            await_earlier_kernels(comm);
+            let first = pieces.next().map(fetch);
+            // With no closing phase, a block would not hear that another has found a bad id.
+            let check = || if link.is_direct() { Ok(()) } else { routes.check_all(comm) };
+            let mut barrier = PhaseBarrier::open_if(comm, link.barrier, check)?;
+            let from = self.from.in_bank(*link, barrier.last_bank());
+
+            link.begin_meeting(&mut barrier);
+            let mut routed = first.map(route);
+            link.end_meeting(&mut barrier)?;
+
+            while let Some(Ok((piece, sources, weight))) = routed {
+                keep_rolled();
+                let next = pieces.next().map(fetch);
+                sum(from, piece, sources, weight);
+                routed = next.map(route);
+            }
+            Block::this().all_ok(routed.transpose().map(drop))?;
+            if link.is_direct() { barrier.sync() } else { Ok(()) }
+        }
+    }
+
+    /// Checks a token's routes, and gives the ranks or the picks that have its results. The whole warp makes the call.
+    #[inline(always)]
+    unsafe fn sources(&self, comm: &DevComm, route: Route) -> Result<Distinct, Timeout> {
+        let (routes, ranks) = (&self.routes, comm.lsa_team().size());
+        let source = |expert| if routes.is_by_expert != 0 { lane() } else { routes.experts.owner(expert, ranks) };
+        // SAFETY: the same contract.
+        unsafe {
+            WholeWarp::this().all_ok(routes.check(comm, route)).map(|()| Distinct::of(route.expert().map(source)))
+        }
+    }
+
+    /// Adds up a piece's results in the order of its token's picks, with the loads of up to `SOURCES` in flight. Lane `k` has
+    /// the `weight` of pick `k`.
+    #[inline(always)]
+    unsafe fn sum<T: Element<Wide = f32>, const N: usize, const SOURCES: usize, const WHOLE: bool>(
+        &self,
+        comm: &DevComm,
+        from: Results,
+        piece: Piece,
+        mut sources: Distinct,
+        weight: f32,
+    ) {
+        let (own, count) = (comm.lsa_team().rank(), piece.bytes / size_of::<T>() as u32);
+        let is_weighted = !self.routes.weights.is_empty();
+        let slot = |source| if self.link.is_direct() { [source, own, piece.row] } else { [own, source, piece.row] };
+        // SAFETY: the whole warp is here, and the sources have been checked.
+        unsafe {
+            // Adding to -0 keeps every bit.
+            let mut sums = [[if sources.lanes == 0 { 0.0 } else { -0.0 }; FRAGMENT_LEN]; N];
+            while sources.lanes != 0 {
+                keep_rolled();
+                let (mut terms, mut picks) = ([Strip::<T, N, WHOLE>::zeros(); SOURCES], 0u32);
+                unrolled!(term < SOURCES => {
+                    let Some((source, pick)) = sources.next() else { return };
+                    let place = from.place_on(comm, slot(source), piece);
+                    (terms[term], picks) = (Strip::load(place.cast(), count), picks | 1 << pick);
+                });
+                unrolled!(term < SOURCES => {
+                    if picks == 0 {
+                        return;
+                    }
+                    let weight = WholeWarp::this().broadcast(weight, picks.trailing_zeros());
+                    picks &= picks - 1;
+                    unrolled!(step < N => {
+                        if step as u32 * STEP < count {
+                            let mut values = terms[term].0[step].widen();
+                            if is_weighted {
+                                unrolled!(index < FRAGMENT_LEN => { values[index] *= weight });
+                            }
+                            unrolled!(index < FRAGMENT_LEN => { sums[step][index] += values[index] });
+                        }
+                    });
+                });
+            }
+            let mut rounded = Strip::<T, N, WHOLE>::zeros();
+            unrolled!(step < N => { rounded.0[step] = Fragment::narrow(sums[step]) });
+            rounded.store(piece.in_row(self.output as *const T, piece.row, from.row_bytes), count);
         }
     }
 }
 
 kernel! {
-    /// Stores each result to the inbox of its token's rank.
+    /// Sums each token's results. From the inbox, it waits for nobody. A lane holds `N` fragments of each of `SOURCES`: long
+    /// pieces where a token has one or two results, and short ones where it has more.
+    #[instances(
+        (f16, 4, 2, true), (bf16, 4, 2, true), (f32, 2, 2, true),
+        (f16, 2, 5, true), (bf16, 2, 5, true), (f32, 1, 5, true),
+        (f16, 1, 1, false), (bf16, 1, 1, false), (f32, 1, 1, false),
+    )]
     #[max_threads(crate::THREADS)]
-    pub unsafe fn symfuse_moe_return(comm: DevComm, call: Return) -> Result<(), Timeout> {
-        // SAFETY: see the crate's contract. A slot has one result, and nobody reads the next bank.
+    pub unsafe fn symfuse_moe_combine<T: Element<Wide = f32>, const N: usize, const SOURCES: usize, const WHOLE: bool>(
+        comm: DevComm, call: Combine,
+    ) -> Result<(), Timeout> {
+        use_all_registers();
+        // SAFETY: see the crate's contract.
         unsafe {
-            await_earlier_kernels(&comm);
-            let barrier = PhaseBarrier::open(&comm, call.link.barrier)?;
-            let to = Results { rows: call.link.in_bank(barrier.next_bank(), call.to.rows), ..call.to };
-            let outcome = pieces(call.rows_in_use(&comm)?, to.row_bytes).try_for_each(#[inline(always)] |piece| {
-                let stop = |[rank, index, row]: [u32; 3]| to.stop(&comm, rank, index, Piece { row, ..piece });
-                Stops::gather(call.origin(&comm, piece.row)?.map(stop)).copy(piece.at(call.rows, to.row_bytes), piece.bytes);
-                Ok(())
-            });
-            Block::this().all_ok(outcome)?;
-            call.link.end_sending(barrier)
-        }
-    }
-
-    /// Sums each token's results. From the inbox, it waits for nobody.
-    #[instances(f32, f16, bf16)]
-    #[max_threads(crate::THREADS)]
-    pub unsafe fn symfuse_moe_combine<T: Element<Wide = f32>>(comm: DevComm, call: Combine) -> Result<(), Timeout> {
-        let (Combine { link, routes, .. }, warp) = (call, Warp::this());
-        let pieces = pieces(routes.tokens, call.from.row_bytes);
-        // SAFETY: see the crate's contract. The peers' windows are read only between the two phases.
-        unsafe {
-            await_earlier_kernels(&comm);
-            routes.ids.prefetch();
-            let mut barrier = PhaseBarrier::open(&comm, link.barrier)?;
-            if link.is_direct() {
-                barrier.arrive_relaxed();
-            }
-            routes.check(&comm)?;
-            let from = Results { rows: link.in_bank(barrier.last_bank(), call.from.rows), ..call.from };
-            let mut work = pieces
-                .map(#[inline(always)] |piece| (piece, call.sources(&comm, from, piece)))
-                .peekable();
-            work.peek();
-            if link.is_direct() {
-                barrier.wait()?;
-            }
-            for (piece, sources) in work {
-                let to = GlobalPtr::<T>::new(piece.at(call.output, from.row_bytes));
-                let count = piece.bytes / size_of::<T>() as u32;
-                let weighted = hooks(Sum).before(|value: f32, source, _| value * sources.get(source).weight);
-                match sources.count {
-                    0 => fill(warp, to, T::from_wide(0.0), count),
-                    _ => lsa_reduce_map_copy(warp, sources.pointers::<T>(), to, weighted, count),
-                }
-            }
-            if link.is_direct() { barrier.sync() } else { Ok(()) }
+            call.run(&comm, (N * size_of::<T>()) as u32 * STEP, |from, piece, sources, weight| {
+                call.sum::<T, N, SOURCES, WHOLE>(&comm, from, piece, sources, weight);
+            })
         }
     }
 }

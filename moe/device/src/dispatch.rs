@@ -3,38 +3,17 @@
 use bytemuck::{Pod, Zeroable};
 use symfuse_kernels::*;
 
+use crate::labels::{labels, send_count, send_places};
 use crate::link::Link;
 use crate::quantise::{SCALE_GROUP, quantise};
-use crate::routes::Routes;
-use crate::work::{Piece, Stop, Stops, expert_words, pieces, share, steps};
+use crate::routes::{Route, Routes};
+use crate::slots::Slots;
+use crate::strip::{STEP, Strip, column};
+use crate::work::{Distinct, Piece, copy_scales, pieces};
 
-/// Where a rank receives: in the caller's windows, or in the inbox. Token `t` of rank `r` has slot `r * capacity + t`.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Slots {
-    /// Each slot's row, if this rank needs it.
-    pub rows: SymPtr<u8>,
-    /// That row's scales.
-    pub scales: SymPtr<f32>,
-    /// Each route's expert among this rank's, or -1.
-    pub ids: SymPtr<i32>,
-    /// Each route's weight, or zero if its id is -1.
-    pub weights: SymPtr<f32>,
-    /// By expert: for each route, how many earlier ones of its rank have the same expert.
-    pub places: SymPtr<u32>,
-    /// By expert: how many routes each of this rank's experts has from each rank.
-    pub counts: SymPtr<u32>,
-    /// In the inbox: how many tokens each rank has.
-    pub tokens: SymPtr<u32>,
-    /// How many slots each rank has.
-    pub capacity: u32,
-    /// The length of a row.
-    pub row_bytes: u32,
-    /// How many scales a row has.
-    pub row_scales: u32,
-    /// Not zero if the weights are sent.
-    pub has_weights: u32,
-}
+/// The fragments that a lane has of a piece which is copied, and of one which is quantised.
+const COPIED: usize = 4;
+const QUANTISED: usize = 2;
 
 /// The parameters of a dispatch.
 #[repr(C)]
@@ -52,183 +31,136 @@ pub struct Dispatch {
     pub to: Slots,
 }
 
-/// What the rank that has a route's expert is told of it.
-#[derive(Clone, Copy)]
-struct Label {
-    route: u32,
-    owner: u32,
-    id: i32,
-    weight: f32,
-}
-
 impl Dispatch {
-    /// `send` moves a piece to its stops. It also gets the bank.
+    /// `load` brings a piece of up to `length` into registers, and `store` sends that to some ranks.
     #[inline(always)]
-    unsafe fn run(&self, comm: &DevComm, send: impl Fn(u32, Piece, Stops)) -> Result<(), Timeout> {
-        let (Self { link, routes, to, .. }, team) = (self, comm.lsa_team());
-        // Every rank hears of every route, if only that it is not its own. The caller's further slots are emptied.
-        let labels = if link.is_direct() { to.capacity * routes.experts.top_k } else { routes.ids.len };
-        let (labels, pieces) = (share(labels, Turn::among_blocks()), pieces(routes.tokens, to.row_bytes));
+    unsafe fn run<S>(
+        &self,
+        comm: &DevComm,
+        length: u32,
+        load: impl Fn(Piece) -> S,
+        store: impl Fn(&Slots, Piece, S, Distinct),
+    ) -> Result<(), Timeout> {
+        let (Self { link, routes, .. }, mut pieces) = (self, pieces(self.routes.tokens, self.to.row_bytes, length));
         // SAFETY: see the crate's contract. A slot has one sender, and its owner has left it: by the opening phase if it
         // is the caller's, and by the last call's if it is in the next bank.
         unsafe {
+            let fetch = |piece: Piece| (piece, routes.of_token(piece.row), load(piece));
+            let route = |(piece, route, strip)| (piece, self.owners(comm, route), strip);
             await_earlier_kernels(comm);
-            routes.ids.prefetch();
-            let mut barrier = PhaseBarrier::open(comm, link.barrier)?;
-            routes.check(comm)?;
-            let bank = barrier.next_bank();
-            if link.is_direct() {
-                barrier.arrive_relaxed();
-            }
+            let first = pieces.next().map(fetch);
+            let mut barrier = PhaseBarrier::open_if(comm, link.barrier, || routes.check_all(comm))?;
+            let to = self.to.in_bank(*link, barrier.next_bank());
 
-            // The first of each is worked out while the arrivals travel.
-            let mut labels = labels
-                .map(
-                    #[inline(always)]
-                    |route| self.label(comm, route),
-                )
-                .peekable();
-            let mut pieces = pieces
-                .map(
-                    #[inline(always)]
-                    |piece| (piece, self.destinations(comm, bank, piece)),
-                )
-                .peekable();
+            // The first piece and label are routed while the arrivals travel. The caller's spare slots get labels too.
+            link.begin_meeting(&mut barrier);
+            let slots = if link.is_direct() { to.capacity } else { routes.tokens };
+            let (mut routed, mut labels) = (first.map(route), labels(comm, routes, &to, slots).peekable());
             labels.peek();
-            pieces.peek();
-            if link.is_direct() {
-                barrier.wait()?;
-            }
-            for (piece, stops) in pieces {
-                send(bank, piece, stops);
+            link.end_meeting(&mut barrier)?;
+
+            while let Some((piece, owners, strip)) = routed {
+                keep_rolled();
+                let next = pieces.next().map(fetch);
+                store(&to, piece, strip, owners);
+                routed = next.map(route);
             }
             for label in labels {
-                self.send_label(comm, bank, label);
+                label.send(comm, &to);
             }
-
-            for rank in share(if link.is_direct() { 0 } else { team.size() }, Turn::among_blocks()) {
-                link.in_bank(bank, to.tokens).peer_slice(team, rank).write_unchecked(team.rank(), routes.tokens);
+            if !self.scales.is_empty() {
+                self.send_scales(comm, &to);
+            }
+            if !link.is_direct() {
+                send_count(comm, routes, &to);
             }
             if routes.is_by_expert != 0 {
-                self.send_places(comm, bank);
+                send_places(comm, routes, &to);
             }
             link.end_sending(barrier)
         }
     }
 
-    /// A piece's places on the ranks that need it. The whole warp makes the call.
+    /// The ranks that need a token, from its lanes' routes. The whole warp makes the call.
     #[inline(always)]
-    unsafe fn destinations(&self, comm: &DevComm, bank: u32, piece: Piece) -> Stops {
-        let (rows, slot) = (self.link.in_bank(bank, self.to.rows), Piece { row: self.slot(comm, piece.row), ..piece });
-        let stop = |rank| Stop::new(slot.at(rows.peer(comm, rank) as u64, self.to.row_bytes), rank);
-        // SAFETY: the ids have been checked.
-        unsafe { Stops::gather(self.routes.distinct_rank(piece.row, comm.lsa_team().size()).map(stop)) }
+    unsafe fn owners(&self, comm: &DevComm, route: Route) -> Distinct {
+        let owner = route.expert().map(|expert| self.routes.experts.owner(expert, comm.lsa_team().size()));
+        // SAFETY: the same contract.
+        unsafe { Distinct::of(owner) }
     }
 
+    /// Those of tokens that are quantised already.
     #[inline(always)]
-    fn slot(&self, comm: &DevComm, token: u32) -> u32 {
-        comm.lsa_team().rank() * self.to.capacity + token
-    }
-
-    /// The scales of a token on `rank`, from its group `first` on.
-    #[inline(always)]
-    fn scales_on(&self, comm: &DevComm, bank: u32, rank: u32, token: u32, first: u32) -> SliceMut<f32> {
-        let start = u64::from(self.slot(comm, token)) * u64::from(self.to.row_scales) + u64::from(first);
-        self.link.in_bank(bank, self.to.scales).add(start).peer_slice(comm, rank)
-    }
-
-    #[inline(always)]
-    unsafe fn label(&self, comm: &DevComm, route: u32) -> Label {
-        let (routes, ranks) = (&self.routes, comm.lsa_team().size());
-        // SAFETY: the ids have been checked, and there are as many weights.
-        unsafe {
-            let has_weight = route < routes.ids.len && self.to.has_weights != 0;
-            let weight = if has_weight { routes.weights.read_unchecked(route) } else { 0.0 };
-            let Some(expert) = (route < routes.ids.len).then(|| routes.expert(route)).flatten() else {
-                return Label { route, owner: u32::MAX, id: -1, weight };
-            };
-            let owner = routes.experts.owner(expert, ranks);
-            Label { route, owner, id: (expert - routes.experts.first_on(owner, ranks)) as i32, weight }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn send_label(&self, comm: &DevComm, bank: u32, Label { route, owner, id, weight }: Label) {
-        let (Self { link, routes, to, .. }, team) = (self, comm.lsa_team());
-        let at = self.slot(comm, 0) * routes.experts.top_k + route;
-        for rank in steps(0, 1, team.size()) {
-            let (id, weight) = if rank == owner { (id, weight) } else { (-1, 0.0) };
+    unsafe fn send_scales(&self, comm: &DevComm, to: &Slots) {
+        for Piece { row, .. } in pieces(self.routes.tokens, 1, 1) {
             // SAFETY: as in `run`.
             unsafe {
-                link.in_bank(bank, to.ids).peer_slice(team, rank).write_unchecked(at, id);
-                if to.has_weights != 0 {
-                    link.in_bank(bank, to.weights).peer_slice(team, rank).write_unchecked(at, weight);
+                for (rank, _) in self.owners(comm, self.routes.of_token(row)) {
+                    copy_scales(self.scales, row, to.scales.peer_slice(comm, rank), to.slot(comm, row), to.row_scales);
                 }
             }
         }
     }
 
-    /// Numbers each expert's routes in order. A block takes a run of the routes, and first counts those before it: a count
-    /// does not depend on the order of its atomics, as a number that they handed out would.
     #[inline(always)]
-    unsafe fn send_places(&self, comm: &DevComm, bank: u32) {
-        let (Self { link, routes, to, .. }, team, block) = (self, comm.lsa_team(), Block::this());
-        let (experts, before, run) = (routes.experts, expert_words(), routes.ids.len.div_ceil(block.count().max(1)));
-        let [start, end] = [0, 1].map(|side| routes.ids.len.min((block.index() + side) * run));
-        let places = link.in_bank(bank, to.places).add((self.slot(comm, 0) * experts.top_k).into());
-        // SAFETY: as in `run`, and the syncs keep the three uses of the counters apart.
+    unsafe fn copy<T: Element, const WHOLE: bool>(&self, comm: &DevComm) -> Result<(), Timeout> {
+        let from = |piece: Piece| piece.in_row(self.rows as *const T, piece.row, self.to.row_bytes);
+        let count = |piece: Piece| piece.bytes / size_of::<T>() as u32;
+        // SAFETY: see the crate's contract.
         unsafe {
-            share(experts.count, Turn::ALONE).for_each(|expert| before.write_unchecked(expert, 0));
-            block.sync();
-            for expert in share(start, Turn::ALONE).filter_map(|route| routes.expert(route)) {
-                Atomic::new(before.as_ptr().add(expert as usize))
-                    .order(Order::Relaxed)
-                    .scope(Scope::Block)
-                    .fetch_add(1);
-            }
-            block.sync();
-            for expert in share(experts.count, Turn::ALONE) {
-                let (owner, mut place) = (experts.owner(expert, team.size()), before.read_unchecked(expert));
-                for route in start..end {
-                    if routes.ids.read(route) == expert.into() {
-                        places.peer_slice(team, owner).write_unchecked(route, place);
-                        place += 1;
-                    }
+            let load = |piece| Strip::<T, COPIED, WHOLE>::load(from(piece), count(piece));
+            self.run(comm, (COPIED * size_of::<T>()) as u32 * STEP, load, |to, piece, strip, owners| {
+                for (rank, _) in owners {
+                    strip.store(to.place_on(comm, rank, piece).cast(), count(piece));
                 }
-                if block.index() + 1 == block.count() {
-                    let index = (expert - experts.first_on(owner, team.size())) * team.size() + team.rank();
-                    link.in_bank(bank, to.counts).peer_slice(team, owner).write_unchecked(index, place);
+            })
+        }
+    }
+
+    /// An element becomes a byte, so a piece's bytes count its elements.
+    #[inline(always)]
+    unsafe fn quantise<T: Element<Wide = f32>>(&self, comm: &DevComm) -> Result<(), Timeout> {
+        let Slots { row_bytes, row_scales, .. } = self.to;
+        let first = |Piece { row, start, .. }| row as usize * row_bytes as usize + start as usize;
+        // SAFETY: see the crate's contract.
+        unsafe {
+            let load =
+                |piece| Strip::<T, QUANTISED, false>::load((self.rows as *const T).add(first(piece)), piece.bytes);
+            self.run(comm, QUANTISED as u32 * STEP, load, |to, piece, strip, owners| {
+                let (rounded, scales) = quantise(strip);
+                let first_scale = u64::from(to.slot(comm, piece.row)) * u64::from(row_scales);
+                for (rank, _) in owners {
+                    rounded.store(to.place_on(comm, rank, piece).cast(), pinned(piece.bytes));
+                    unrolled!(step < QUANTISED => {
+                        if column(step) < piece.bytes && column(step).is_multiple_of(SCALE_GROUP) {
+                            let group = u64::from((piece.start + column(step)) / SCALE_GROUP);
+                            to.scales.peer_slice(comm, rank).write_unchecked(first_scale + group, scales[step]);
+                        }
+                    });
                 }
-            }
+            })
         }
     }
 }
 
 kernel! {
-    /// Sends each token as it is, with its scales if it has any.
+    /// Sends each token as it is: as `u16` if all rows are `WHOLE` packs of 16 bytes, and otherwise as bytes.
+    #[instances((u16, true), (u8, false))]
     #[max_threads(crate::THREADS)]
-    pub unsafe fn symfuse_moe_dispatch(comm: DevComm, call: Dispatch) -> Result<(), Timeout> {
+    pub unsafe fn symfuse_moe_dispatch<T: Element, const WHOLE: bool>(
+        comm: DevComm, call: Dispatch,
+    ) -> Result<(), Timeout> {
+        use_all_registers();
         // SAFETY: see the crate's contract.
-        unsafe {
-            call.run(&comm, #[inline(always)] |bank, piece, stops| {
-                stops.copy(piece.at(call.rows, call.to.row_bytes), piece.bytes);
-                let count = if piece.start == 0 { call.to.row_scales } else { 0 };
-                stops.copy_scales(call.scales, piece.row, count, |rank| call.scales_on(&comm, bank, rank, piece.row, 0));
-            })
-        }
+        unsafe { call.copy::<T, WHOLE>(&comm) }
     }
 
     /// Sends each token as e4m3, with a scale for each [`SCALE_GROUP`] elements.
     #[instances(f32, f16, bf16)]
     #[max_threads(crate::THREADS)]
     pub unsafe fn symfuse_moe_quantise<T: Element<Wide = f32>>(comm: DevComm, call: Dispatch) -> Result<(), Timeout> {
-        // SAFETY: see the crate's contract. An element becomes a byte.
-        unsafe {
-            call.run(&comm, #[inline(always)] |bank, piece, stops| {
-                let from = (call.rows as *const T).wrapping_add(piece.at(0, call.to.row_bytes) as usize);
-                let scales = |rank| call.scales_on(&comm, bank, rank, piece.row, piece.start / SCALE_GROUP);
-                quantise(from, piece.bytes, stops, scales);
-            })
-        }
+        use_all_registers();
+        // SAFETY: see the crate's contract.
+        unsafe { call.quantise::<T>(&comm) }
     }
 }

@@ -28,6 +28,19 @@ impl Link {
         place.cast::<u8>().add(u64::from(bank) * self.bank_bytes).cast()
     }
 
+    /// The first half of a direct call's opening phase, after which the peers' earlier kernels have left their windows.
+    #[inline(always)]
+    pub(crate) fn begin_meeting(self, barrier: &mut PhaseBarrier) {
+        if self.is_direct() {
+            barrier.arrive_relaxed();
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn end_meeting(self, barrier: &mut PhaseBarrier) -> Result<(), Timeout> {
+        if self.is_direct() { barrier.wait() } else { Ok(()) }
+    }
+
     /// Begins a kernel that only reads the inbox, and tells from which bank.
     #[inline(always)]
     pub(crate) unsafe fn filled_bank(self, comm: &DevComm) -> Result<u32, Timeout> {

@@ -3,6 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use symfuse_kernels::*;
 
+use crate::work::{lane, steps};
+
 /// A caller's `i32` or `i64` values.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -15,23 +17,29 @@ pub struct Integers {
     pub item_bytes: u32,
 }
 
+/// One of them as it is loaded: its low word, and its last.
+#[derive(Clone, Copy)]
+pub(crate) struct Words([i32; 2]);
+
 impl Integers {
+    /// It does not wait for the loads, as the work on them is left to [`value`](Self::value).
     #[inline(always)]
-    pub(crate) unsafe fn read(self, index: u32) -> i64 {
+    pub(crate) unsafe fn load(self, index: u32) -> Words {
+        let (each, words) =
+            (self.item_bytes / 4, Slice::from_raw(self.address, (self.len * (self.item_bytes / 4)).into()));
         // SAFETY: the index is below the length.
-        unsafe {
-            match self.item_bytes {
-                4 => Slice::<i32>::from_raw(self.address, self.len.into()).read_unchecked(index).into(),
-                _ => Slice::from_raw(self.address, self.len.into()).read_unchecked(index),
-            }
-        }
+        Words(unsafe { [words.read_unchecked(index * each), words.read_unchecked(index * each + each - 1)] })
     }
 
-    /// Begins to fetch as many as the first cache holds with ease.
     #[inline(always)]
-    pub(crate) unsafe fn prefetch(self) {
-        // SAFETY: see the crate's contract.
-        unsafe { prefetch(Block::this(), self.address as *const u8, self.len.min(1 << 14) * self.item_bytes) }
+    pub(crate) fn value(self, Words([low, last]): Words) -> i64 {
+        i64::from(if self.item_bytes == 4 { last >> 31 } else { last }) << 32 | i64::from(low as u32)
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn read(self, index: u32) -> i64 {
+        // SAFETY: the same contract.
+        self.value(unsafe { self.load(index) })
     }
 }
 
@@ -50,6 +58,13 @@ impl Experts {
     #[inline(always)]
     pub fn first_on(self, rank: u32, ranks: u32) -> u32 {
         (rank * self.count).div_ceil(ranks.max(1))
+    }
+
+    /// The number of `expert` on `rank`, if it is there.
+    #[inline(always)]
+    pub(crate) fn among_those_on(self, expert: u32, rank: u32, ranks: u32) -> Option<u32> {
+        let beyond_start = (expert * ranks).wrapping_sub(rank * self.count);
+        (beyond_start < self.count).then(|| beyond_start / ranks.max(1))
     }
 
     #[inline(always)]
@@ -74,61 +89,88 @@ pub struct Routes {
     pub is_by_expert: u32,
 }
 
+/// A route, as it is loaded.
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    id: Words,
+    pub weight: f32,
+}
+
+impl Route {
+    /// Its expert, unless it is dropped. Its id has been checked.
+    #[inline(always)]
+    pub fn expert(self) -> Option<u32> {
+        self.id.0[0].try_into().ok()
+    }
+}
+
 impl Routes {
-    /// Every block reads all ids, so none goes on with its share of a call that another would fail.
+    /// Route `index`, if it `exists`, or else a dropped one. With no weights, each is 1.
     #[inline(always)]
-    pub(crate) unsafe fn check(&self, comm: &DevComm) -> Result<(), Timeout> {
-        let (block, Experts { count, top_k }) = (Block::this(), self.experts);
-        let (mut route, mut first_bad) = (block.thread_rank(), u32::MAX);
-        // SAFETY: see the crate's contract. The whole block is here.
+    pub(crate) unsafe fn load(&self, index: u32, exists: bool) -> Route {
+        let mut route = Route { id: Words([-1; 2]), weight: 1.0 };
+        // SAFETY: one that exists is in bounds.
         unsafe {
-            while route < self.ids.len {
-                if !(-1..count.into()).contains(&self.ids.read(route)) {
-                    first_bad = first_bad.min(route);
-                }
-                route += block.size();
+            if exists {
+                route.id = self.ids.load(index);
             }
-            if block.sync_all(first_bad == u32::MAX) {
-                return Ok(());
+            if exists && !self.weights.is_empty() {
+                route.weight = self.weights.read_unchecked(index);
             }
-            let route = block.reduce(first_bad, u32::min);
-            let values = [(route / top_k.max(1)).into(), self.ids.read(route), count.into()];
-            Err(comm.reject(
-                "token {} picks expert {}, and there are {} experts; number them from 0, and drop a route with -1",
-                values,
-            ))
         }
+        route
     }
 
-    /// The expert of a route that has been checked, unless it is dropped.
+    /// Gives lane `k` of a warp `token`'s pick `k`.
     #[inline(always)]
-    pub(crate) unsafe fn expert(&self, route: u32) -> Option<u32> {
+    pub(crate) unsafe fn of_token(&self, token: u32) -> Route {
+        // SAFETY: the token has that many routes.
+        unsafe { self.load(token * self.experts.top_k + lane(), lane() < self.experts.top_k) }
+    }
+
+    #[inline(always)]
+    fn is_in_range(&self, id: Words) -> bool {
+        self.ids.value(id).wrapping_add(1) as u64 <= self.experts.count.into()
+    }
+
+    /// Checks this lane's route.
+    #[inline(always)]
+    pub(crate) unsafe fn check(&self, comm: &DevComm, route: Route) -> Result<(), Timeout> {
         // SAFETY: see the crate's contract.
-        u32::try_from(unsafe { self.ids.read(route) }).ok()
+        if self.is_in_range(route.id) { Ok(()) } else { Err(unsafe { self.reject(comm) }) }
     }
 
-    /// Gives lane `k` of a warp the rank of `token`'s pick `k`.
+    /// Checks this thread's share of all routes, which each block reads. So no block sends a part of a call that another fails.
     #[inline(always)]
-    pub(crate) unsafe fn rank(&self, token: u32, ranks: u32) -> Option<u32> {
-        let (lane, top_k) = (Warp::this().thread_rank(), self.experts.top_k);
-        // SAFETY: the token has that route.
-        let expert = if lane < top_k { unsafe { self.expert(token * top_k + lane) } } else { None };
-        expert.map(|expert| self.experts.owner(expert, ranks))
+    pub(crate) unsafe fn check_all(&self, comm: &DevComm) -> Result<(), Timeout> {
+        let (block, Integers { address, len, item_bytes }) = (Block::this(), self.ids);
+        let (words, mut largest) = (len * (item_bytes / 4), 0);
+        // The last threads come first, as they are the likeliest to have no piece.
+        let own = (block.size() - 1 - block.thread_rank()) * FRAGMENT_LEN as u32;
+        for first in steps(own, block.size() * FRAGMENT_LEN as u32, words) {
+            // SAFETY: see the crate's contract.
+            let loaded = unsafe { Fragment::load((address as *const i32).add(first as usize), words - first) }.widen();
+            unrolled!(index < FRAGMENT_LEN => {
+                // One more than an id, or all ones for a high word that is not the low word's sign.
+                let is_high = index % 2 == 1 && item_bytes == 8;
+                let differs = u32::from(loaded[index] != loaded[index & !1] >> 31).wrapping_neg();
+                largest = largest.max(if is_high { differs } else { (loaded[index] as u32).wrapping_add(1) });
+            });
+        }
+        // SAFETY: see the crate's contract.
+        if largest <= self.experts.count { Ok(()) } else { Err(unsafe { self.reject(comm) }) }
     }
 
-    /// The same, unless an earlier pick has that rank.
+    /// Names the first id that is out of range, whichever this thread has found.
     #[inline(always)]
-    pub(crate) unsafe fn distinct_rank(&self, token: u32, ranks: u32) -> Option<u32> {
-        let (Experts { count, top_k }, first) = (self.experts, token * self.experts.top_k);
-        // SAFETY: the token has these routes.
+    unsafe fn reject(&self, comm: &DevComm) -> Timeout {
+        const MESSAGE: &str =
+            "token {} picks expert {}, and there are {} experts; number them from 0, and drop a route with -1";
+        let Experts { count, top_k } = self.experts;
+        // SAFETY: see the crate's contract.
         unsafe {
-            let (rank, mut is_first) = (self.rank(token, ranks)?, true);
-            for route in first..first + top_k {
-                // This is `owner` without its division.
-                let is_there = (self.ids.read(route) as u32).wrapping_mul(ranks).wrapping_sub(rank * count) < count;
-                is_first &= !is_there | (route >= first + Warp::this().thread_rank());
-            }
-            is_first.then_some(rank)
+            let route = steps(0, 1, self.ids.len).find(|&route| !self.is_in_range(self.ids.load(route))).unwrap_or(0);
+            comm.reject(MESSAGE, [(route / top_k.max(1)).into(), self.ids.read(route), count.into()])
         }
     }
 }

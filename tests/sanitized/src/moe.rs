@@ -5,8 +5,9 @@ use symfuse::moe::{AllToAll, AllToAllOptions, Layout, Moe, MoeOptions, Received,
 use symfuse::{Communicator, F8E4M3, LocalBuffer, Options, Plain, Result, World};
 
 const RANKS: usize = 3;
-/// A row of `f32` is cut in two where there are warps to spare. Elsewhere a warp has several rows.
-const SHAPE: Shape = Shape { max_tokens: 5, hidden: 131, experts: 4, top_k: 2 };
+/// Rows of whole fragments have kernels of their own. Either is cut in two where there are warps to spare.
+const HIDDEN: [usize; 2] = [131, 136];
+const SHAPE: Shape = Shape { max_tokens: 5, hidden: HIDDEN[0], experts: 4, top_k: 2 };
 const IDS: [i32; 10] = [0, 3, 2, -1, 1, 0, -1, -1, 3, 2];
 
 fn on_every_seed(test: impl Fn(&Communicator) -> Result<()> + Sync) {
@@ -34,10 +35,10 @@ fn dispatch<'a>(moe: &'a Moe, is_split: bool, tokens: Tokens<'a>, routes: Routes
 }
 
 /// The experts return each row as it came, so `terms` says how many times a token's sum has it.
-fn round_trips(comm: &Communicator, layout: Layout, terms: [u8; 5]) -> Result<()> {
-    let moe = Moe::new(comm, &MoeOptions::new(SHAPE, layout).element(ElementType::F32).blocks(2))?;
+fn round_trips(comm: &Communicator, hidden: usize, layout: Layout, terms: [u8; 5]) -> Result<()> {
+    let moe = Moe::new(comm, &MoeOptions::new(Shape { hidden, ..SHAPE }, layout).element(ElementType::F32).blocks(2))?;
     let (count, experts) = ([5, 1, 3][comm.rank() as usize], moe.local_experts().len());
-    let values = Vec::from_iter((0..count * SHAPE.hidden).map(|index| (index + comm.rank() as usize) as f32));
+    let values = Vec::from_iter((0..count * hidden).map(|index| (index + comm.rank() as usize) as f32));
     let (tokens, ids) = (holding(comm, &values)?, holding(comm, &IDS[..count * SHAPE.top_k])?);
     let (weights, mut output) = (holding(comm, &vec![1.0; ids.len()])?, comm.alloc_local::<f32>(values.len())?);
     let (mut counts, mut offsets) = (comm.alloc_local(experts)?, comm.alloc_local(experts + 1)?);
@@ -45,7 +46,7 @@ fn round_trips(comm: &Communicator, layout: Layout, terms: [u8; 5]) -> Result<()
     // Windows have one length on all ranks.
     let most = RANKS * SHAPE.max_tokens * SHAPE.top_k;
     let room = if layout == Layout::ByRank { moe.max_rows() } else { most };
-    let (mut rows, mut bytes) = (comm.alloc::<f32>(room * SHAPE.hidden)?, comm.alloc::<F8E4M3>(room * SHAPE.hidden)?);
+    let (mut rows, mut bytes) = (comm.alloc::<f32>(room * hidden)?, comm.alloc::<F8E4M3>(room * hidden)?);
     let (mut labels, mut row_weights, mut scales) = (comm.alloc(most)?, comm.alloc(most)?, comm.alloc(2 * room)?);
     macro_rules! received {
         ($rows:expr) => {
@@ -74,7 +75,7 @@ fn round_trips(comm: &Communicator, layout: Layout, terms: [u8; 5]) -> Result<()
             true => moe.send_results(results).and_then(|()| moe.receive_results(routes, &mut output))?,
             false => moe.combine(results, routes, &mut output)?,
         }
-        let sums = values.iter().enumerate().map(|(index, value)| value * f32::from(terms[index / SHAPE.hidden]));
+        let sums = values.iter().enumerate().map(|(index, value)| value * f32::from(terms[index / hidden]));
         assert_eq!(output.read()?, Vec::from_iter(sums));
         output.write(&vec![f32::NAN; values.len()])?;
     }
@@ -84,12 +85,16 @@ fn round_trips(comm: &Communicator, layout: Layout, terms: [u8; 5]) -> Result<()
 /// Rank 0 has experts 0 and 1, so the third token has one row there.
 #[test]
 fn rows_by_rank_run_clean() {
-    on_every_seed(|comm| round_trips(comm, Layout::ByRank, [2, 1, 1, 0, 2]));
+    on_every_seed(|comm| {
+        HIDDEN.into_iter().try_for_each(|hidden| round_trips(comm, hidden, Layout::ByRank, [2, 1, 1, 0, 2]))
+    });
 }
 
 #[test]
 fn rows_by_expert_run_clean() {
-    on_every_seed(|comm| round_trips(comm, Layout::ByExpert, [2, 1, 2, 0, 2]));
+    on_every_seed(|comm| {
+        HIDDEN.into_iter().try_for_each(|hidden| round_trips(comm, hidden, Layout::ByExpert, [2, 1, 2, 0, 2]))
+    });
 }
 
 /// Each rank sends rank `i` a part of `i` rows. The third call has the first one's bank again.

@@ -113,8 +113,8 @@ impl Entry for Loaded {
         let own;
         let (stream, has_room) = match stream {
             Some(stream @ Stream::Raw(_)) => {
-                let follows_call = || lock(&self.gpu.member().order).follows_captured_call;
-                (stream, overlap.has_room_for_call(grid.totals()?.0, follows_call))
+                let blocks = grid.totals()?.0;
+                (stream, overlap.has_room_for_call(blocks, || lock(&self.gpu.member().order).note_launch(blocks)))
             }
             Some(stream) => (stream, overlap.has_room_for_any()),
             None => {

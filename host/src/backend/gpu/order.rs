@@ -10,6 +10,7 @@
 //! could tell when the graph is gone, through a user object, but that costs each replay some 4 µs.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaEvent, CudaStream};
@@ -36,7 +37,9 @@ pub(super) struct Order {
     /// That of a [`Graph`](crate::Graph), which is replayed as a call is made.
     pub own_capture: Option<u64>,
     /// Whether the call that is being made comes right behind another in a capture.
-    pub follows_captured_call: bool,
+    follows_captured_call: bool,
+    /// The capture that the last call was in, and the blocks of its last launch on a raw stream. They are zero if unknown.
+    last_launch: (Option<u64>, u32),
 }
 
 impl Order {
@@ -52,6 +55,7 @@ impl Order {
             may_be_replayed: false,
             own_capture: None,
             follows_captured_call: false,
+            last_launch: (None, 0),
         })
     }
 
@@ -77,7 +81,12 @@ impl Order {
         let own = self.stream();
         let stream = other.unwrap_or(Stream::Cudarc(&own));
         self.follows_captured_call = false;
-        match (Open::on(stream)?, other) {
+        let open = Open::on(stream)?;
+        let capture = open.as_ref().map(|open| open.id).filter(|_| matches!(stream, Stream::Raw(_)));
+        if capture != self.last_launch.0 {
+            self.last_launch = (capture, 0);
+        }
+        match (open, other) {
             (Some(open), _) => self.before_in(&open, stream),
             (None, None) => self.settled_stream().map(drop),
             (None, Some(Stream::Raw(_))) => {
@@ -91,6 +100,11 @@ impl Order {
                 stream.wait(&self.last_call).and_then(|()| stream.join(Stream::Cudarc(&own), own.context()))
             }
         }
+    }
+
+    /// Notes a call's launch, and tells the blocks of the one before, if the call comes right behind another in a capture.
+    pub fn note_launch(&mut self, blocks: u32) -> Option<u32> {
+        Some(mem::replace(&mut self.last_launch.1, blocks)).filter(|_| self.follows_captured_call)
     }
 
     fn record_own_calls(&mut self) -> Result<()> {

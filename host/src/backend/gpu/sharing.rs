@@ -232,10 +232,11 @@ impl Overlap {
         !self.follows_small_grid.swap(is_small && waits_for_peers, Ordering::Relaxed) || is_small
     }
 
-    /// The same for a call on the program's stream. Whatever comes before it there, two small grids fit. But an early
-    /// start behind a kernel that does not allow one costs a fifth of a microsecond.
-    pub fn has_room_for_call(&self, blocks: u32, follows_call: impl FnOnce() -> bool) -> bool {
-        self.has_room_for_any() || blocks <= self.small_grid && follows_call()
+    /// The same for a call on the program's stream, right behind one whose last grid had `blocks_before`. Behind any other
+    /// kernel, which may allow no early start, asking for one costs a fifth of a microsecond.
+    pub fn has_room_for_call(&self, blocks: u32, blocks_before: impl FnOnce() -> Option<u32>) -> bool {
+        self.has_room_for_any()
+            || blocks_before().is_some_and(|before| blocks <= self.small_grid || before > self.small_grid)
     }
 
     /// The same for a graph or another stream, whose neighbouring kernels are not known.
@@ -256,8 +257,9 @@ mod tests {
         assert_eq!(grids.map(|blocks| shared.has_room_for(blocks, true)), [true, true, false, true, true, false]);
         assert!(!shared.has_room_for_any());
         assert!(!shared.has_room_for(16, true));
-        assert_eq!([8, 9].map(|blocks| shared.has_room_for_call(blocks, || true)), [true, false]);
-        assert!(!shared.has_room_for_call(8, || false));
+        assert_eq!([8, 9].map(|blocks| shared.has_room_for_call(blocks, || Some(8))), [true, false]);
+        assert_eq!([8, 9].map(|blocks| shared.has_room_for_call(blocks, || Some(9))), [true, true]);
+        assert!(!shared.has_room_for_call(8, || None));
         assert!(shared.has_room_for(1, false) && shared.has_room_for(16, true));
         let alone = Overlap::new(132, 1);
         assert_eq!(grids.map(|blocks| alone.has_room_for(blocks * 100, true)), [true; 6]);

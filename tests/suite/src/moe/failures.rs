@@ -95,11 +95,10 @@ fn an_id_out_of_range_writes_no_row(target: Target) -> Outcome {
     })
 }
 
-/// Rank 2 has failed too by the time that rank 0 looks, and perhaps before all its blocks have arrived.
+/// Rank 2 has failed too by the time that rank 0 looks. With one block, it has arrived before that.
 fn a_peer_that_comes_late_names_the_first_to_fail(target: Target) -> Outcome {
-    let cases = [1, 2].map(|blocks| WAYS.map(|way| (blocks, way))).concat();
-    in_new_worlds(target, [3, 0], &cases, |memory, &(blocks, way)| {
-        let (comm, moe) = (memory.comm, Moe::new(memory.comm, &MoeOptions::new(SMALL, ByRank).blocks(blocks))?);
+    in_new_worlds(target, [3, 0], &WAYS, |memory, &way| {
+        let (comm, moe) = (memory.comm, Moe::new(memory.comm, &MoeOptions::new(SMALL, ByRank).blocks(1))?);
         let layer = Layer::plan(memory, &moe, usual(memory, way));
         memory.set_integers(layer.ids, 0, (comm.rank() == 1).then_some(7));
         memory.upload()?;

@@ -18,11 +18,11 @@ const BLOCKS: u32 = 3;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// No kernel meets its peers before it writes to them, so the simulator would find a race if a bank were not free.
-/// With eight ranks, a thread has several peers.
+/// The last two have just a thread for each peer.
 fn banks_take_turns_and_the_count_wraps(target: Target) -> Outcome {
     let rounds = if target == Target::Cpu { 12 } else { 600 };
     for (ranks, threads, first_phase) in
-        [(1, 32, 0), (3, 40, 0x7fff_fffd_u64), (3, 1, 0xffff_fffc), (8, 3, 0xffff_fffd)]
+        [(1, 32, 0), (3, 40, 0x7fff_fffd_u64), (3, 2, 0xffff_fffc), (8, 7, 0xffff_fffd)]
     {
         target.world(ranks)?.each(|comm| {
             let (words, slots) = (PhaseBarrier::bytes(comm.size()) as usize / 8, BLOCKS * comm.size());
@@ -71,6 +71,21 @@ fn a_phase_is_awaited_once(target: Target) -> Outcome {
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+fn a_block_needs_a_thread_for_each_peer(target: Target) -> Outcome {
+    target.new_world(3, TIMEOUT)?.each(|comm| {
+        let (state, banks) = (comm.alloc(PhaseBarrier::bytes(3) as usize)?, comm.alloc(6)?);
+        let (dev_comm, send) = (comm.device_communicator(Requirements::new(1))?, comm.load(send_round, TOOLBOX_PTX)?);
+        // SAFETY: the state and the banks have room for the grid, and the barrier finds the mistake.
+        let launched = unsafe { send.launch(&dev_comm, Grid::new(1, 1), (state.sym_ptr(), banks.sym_ptr(), 1, 1)) };
+        assert_error(
+            launched.and_then(|()| comm.synchronize()),
+            &["a block of 1 threads has a phase barrier with 2 peers"],
+        );
+        Ok(())
+    })?;
     Ok(())
 }
 
