@@ -79,8 +79,6 @@ test-packages: rust-src
 test-python: $(VENV)/ready $(GPU_SET_UP) $(PYTHON_KERNELS)/Cargo.lock
 	scripts/test-python $(VENV) $(TARGET)/test-python
 
-# It reads no PTX.
-lint: export SYMFUSE_ARCHS = none
 lint: rust-src $(VENV)/ready $(LOCKS)
 	PATH=$(CURDIR)/$(VENV)/bin:$$PATH scripts/lint
 	$(call in_projects,fmt --all --check,$(SANITIZED) $(PYTHON_KERNELS))

@@ -11,7 +11,7 @@ use crate::common::harness::{BOTH, CPU, Outcome, Suite, TOOLBOX_PTX, Target, ass
 
 pub fn register(suite: &mut Suite) {
     tests!(suite, BOTH, banks_take_turns_and_the_count_wraps, a_rejection_has_its_text_and_values);
-    tests!(suite, CPU, a_phase_is_awaited_once);
+    tests!(suite, CPU, a_phase_is_awaited_once, a_block_needs_a_thread_for_each_peer);
 }
 
 const BLOCKS: u32 = 3;
