@@ -8,8 +8,9 @@ use symfuse_kernels::SliceMut;
 use symfuse_moe_kernels::all_to_all::{Parts, symfuse_moe_receive_parts, symfuse_moe_send_parts};
 use symfuse_moe_kernels::routes::Integers;
 
-use crate::channel::{Channel, GridOptions, Way, launch};
+use crate::channel::{Channel, Way, launch};
 use crate::exchange::{require_rows, rows_in};
+use crate::grid::{GridOptions, Sizing};
 use crate::{Integer, PTX};
 
 const LINE_BYTES: u64 = 128;
@@ -83,7 +84,13 @@ impl AllToAll {
         };
         let max_bytes = set_up.agree("`max_bytes`", checked())?;
         let slots = ranks * in_lines(max_bytes);
-        let channel = Channel::new(comm, set_up, in_lines(4 * ranks) + slots, slots, grid)?;
+        let channel = Channel::new(
+            comm,
+            set_up,
+            in_lines(4 * ranks) + slots,
+            slots,
+            Sizing::new(comm.properties(), set_up, grid, false)?,
+        )?;
         let (send, receive) = (channel.load(comm, symfuse_moe_send_parts)?, comm.load(symfuse_moe_receive_parts, PTX)?);
         Ok(Self { channel, max_bytes, send, receive })
     }

@@ -1,44 +1,18 @@
 //! What a mixture of experts and an all-to-all both have: checked calls, a barrier, and an inbox of two banks.
 
 use symfuse_host::{
-    Args, Backend, Communicator, Error, Executor, ExecutorOptions, Function, Grid, Launches, Properties, Requirements,
-    Result, SetUp, SymBuffer, require,
+    Args, Communicator, Error, Executor, ExecutorOptions, Function, Grid, Launches, Requirements, Result, SetUp,
+    SymBuffer,
 };
 use symfuse_kernels::{Kernel, PhaseBarrier, SymPtr};
 
 use symfuse_moe_kernels::link::Link;
-use symfuse_moe_kernels::{SHARED_BYTES, SUPPORT_KERNELS, THREADS};
+use symfuse_moe_kernels::{SHARED_BYTES, SUPPORT_KERNELS};
 
 use crate::PTX;
+use crate::grid::Sizing;
 
-/// A block for each this many spreads a short call over enough multiprocessors.
-const SPREAD_BYTES: u64 = 4 << 10;
-/// What half of a block's warps move in one go. Further warps would only compete with them for the schedulers.
-const HALF_BLOCK_BYTES: u64 = 16 << 10;
 const BANK_ALIGNMENT: u64 = 512;
-/// More only slow the simulator down.
-const SIMULATED_THREADS: u32 = 64;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct GridOptions {
-    pub blocks: Option<u32>,
-    pub max_blocks: Option<u32>,
-    pub threads: Option<u32>,
-}
-
-impl GridOptions {
-    fn check(self, ranks: u32) -> Result<()> {
-        for (name, blocks) in [("blocks", self.blocks), ("max_blocks", self.max_blocks)] {
-            require!(blocks != Some(0), "`{name}` is 0; it must be at least 1");
-        }
-        let threads = self.threads.unwrap_or(THREADS);
-        require!(
-            (ranks..=THREADS).contains(&threads) && threads.is_multiple_of(32),
-            "`block_threads` is {threads}; it must be a multiple of 32, from the {ranks} ranks up to {THREADS}"
-        );
-        Ok(())
-    }
-}
 
 /// Where a call's rows go.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,48 +38,6 @@ pub struct Channel {
     sizing: Sizing,
 }
 
-/// How a call's grid follows from its size, on all ranks alike.
-#[derive(Clone, Copy)]
-struct Sizing {
-    blocks: Option<u32>,
-    threads: Option<u32>,
-    most_blocks: u32,
-    small_grid: u32,
-    ranks: u32,
-}
-
-impl Sizing {
-    fn new(
-        properties: &Properties,
-        set_up: SetUp<'_>,
-        GridOptions { blocks, max_blocks, threads }: GridOptions,
-    ) -> Result<Self> {
-        set_up.agree("`blocks`", Ok(blocks.unwrap_or(0).into()))?;
-        set_up.agree("`block_threads`", Ok(threads.unwrap_or(0).into()))?;
-        let least =
-            |own: u32| set_up.gather(Ok(own.into())).map(|all| all.into_iter().min().unwrap_or(1).max(1) as u32);
-        let most_blocks = least(properties.multiprocessors.min(max_blocks.unwrap_or(u32::MAX)))?;
-        let threads = threads.or((properties.backend == Backend::Cpu).then_some(SIMULATED_THREADS));
-        Ok(Self {
-            blocks,
-            threads,
-            most_blocks,
-            small_grid: least(properties.small_grid)?.min(most_blocks),
-            ranks: properties.size,
-        })
-    }
-
-    /// The blocks and their threads, for a kernel that moves `bytes`. Where ranks share a GPU a small grid starts sooner.
-    fn of(self, bytes: u64) -> (u32, u32) {
-        let limit =
-            if bytes <= HALF_BLOCK_BYTES * u64::from(self.small_grid) { self.small_grid } else { self.most_blocks };
-        let blocks = self.blocks.unwrap_or(bytes.div_ceil(SPREAD_BYTES).clamp(1, limit.into()) as u32);
-        let threads = if bytes <= HALF_BLOCK_BYTES * u64::from(blocks) { THREADS / 2 } else { THREADS };
-        // The barrier has a thread for each peer.
-        (blocks, self.threads.unwrap_or(threads).max(self.ranks.next_multiple_of(32)))
-    }
-}
-
 impl Channel {
     /// `work_bytes` is the most that a rank's kernel moves.
     pub fn new(
@@ -113,7 +45,7 @@ impl Channel {
         set_up: SetUp<'_>,
         bank_bytes: u64,
         work_bytes: u64,
-        grid: GridOptions,
+        sizing: Sizing,
     ) -> Result<Self> {
         let (properties, ranks) = (comm.properties(), comm.size());
         let in_one_node = (properties.lsa_size == ranks).then_some(()).ok_or_else(|| {
@@ -123,8 +55,8 @@ impl Channel {
                 properties.lsa_size,
             ))
         });
-        set_up.all_succeed(in_one_node.and(grid.check(ranks)))?;
-        let sizing = Sizing::new(properties, set_up, grid)?;
+        set_up.all_succeed(in_one_node)?;
+
         let (blocks, threads) = sizing.of(work_bytes);
 
         // Nothing is staged but through the inbox.

@@ -74,17 +74,17 @@ impl<'a> MoeCalls<'a> {
             };
             let from = if is_direct { in_window } else { moe.inbox_results(exchange) };
             let sum = Combine { link: moe.channel.link(way), from, routes, output: output.place.local() };
-            let half = moe.kernels.combine_half.as_ref().filter(|_| exchange.element() != ElementType::F32);
+            let grid = if is_direct { moe.channel.grid(way) } else { moe.channel.local_grid() };
             let function =
-                half.unwrap_or(&moe.kernels.combine_f32).of([from.rows.local() as u64, sum.output], from.row_bytes);
+                moe.kernels.combine(exchange.element(), &sum, grid, moe.options.has_many_copies(moe.channel.ranks))?;
             // SAFETY: the buffers have the lengths that the parameters say, and the ranks agree on the way.
             unsafe {
                 match give_back {
-                    _ if is_direct => return launch(launches, function, moe.channel.grid(way), (sum,)),
+                    _ if is_direct => {}
                     Some(give_back) => launch(launches, &moe.kernels.give_back, moe.channel.grid(way), (give_back,))?,
                     None => moe.await_peers(launches)?,
                 }
-                if receives { launch(launches, function, moe.channel.local_grid(), (sum,)) } else { Ok(()) }
+                if receives { launch(launches, function, grid, (sum,)) } else { Ok(()) }
             }
         })?;
         in_flight.note(exchange, receives);

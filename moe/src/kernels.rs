@@ -1,6 +1,6 @@
 //! The kernels of one mixture of experts. Loading waits for the GPU, so none is left to a call.
 
-use symfuse_host::{Args, Communicator, Function, Result};
+use symfuse_host::{Args, Communicator, Function, Grid, Result};
 use symfuse_kernels::{Element, ElementType, FRAGMENT_LEN, Kernel, bf16, f16};
 use symfuse_moe_kernels::combine::{Combine, symfuse_moe_combine};
 use symfuse_moe_kernels::deliver::{Deliver, symfuse_moe_deliver_by_expert, symfuse_moe_deliver_by_rank};
@@ -24,9 +24,13 @@ impl<A: Args> ByAlignment<A> {
         Ok(Self { fragment_bytes, whole: channel.load(comm, whole)?, any: channel.load(comm, any)? })
     }
 
+    fn are_whole(&self, [from, to]: [u64; 2], row_bytes: u32) -> bool {
+        (from | to | u64::from(row_bytes)).is_multiple_of(self.fragment_bytes)
+    }
+
     /// That for rows of `row_bytes` at these addresses.
-    pub fn of(&self, [from, to]: [u64; 2], row_bytes: u32) -> &Function<A> {
-        if (from | to | u64::from(row_bytes)).is_multiple_of(self.fragment_bytes) { &self.whole } else { &self.any }
+    pub fn of(&self, addresses: [u64; 2], row_bytes: u32) -> &Function<A> {
+        if self.are_whole(addresses, row_bytes) { &self.whole } else { &self.any }
     }
 }
 
@@ -36,28 +40,43 @@ pub struct Kernels {
     pub await_peers: Function<(Link,)>,
     pub deliver: Function<(Deliver,)>,
     pub give_back: Function<(Return,)>,
-    pub combine_f32: ByAlignment<(Combine,)>,
+    combine_f32: ByAlignment<(Combine,)>,
     /// `None` if the element is `f32`.
-    pub combine_half: Option<ByAlignment<(Combine,)>>,
+    combine_half: Option<HalfCombines>,
 }
 
-/// `LONG` and `SHORT` are the fragments in a piece, where a token has few results and where it has more.
-fn combine<T: Element<Wide = f32>, const LONG: usize, const SHORT: usize>(
+struct HalfCombines {
+    usual: ByAlignment<(Combine,)>,
+    short: Function<(Combine,)>,
+}
+
+/// The most that a warp of the short kernel takes at a time.
+const SHORT_PIECE_BYTES: u64 = 1 << 10;
+
+/// `N` is the fragments in 2 KiB.
+fn combine<T: Element<Wide = f32>, const N: usize>(
     comm: &Communicator,
     channel: &Channel,
-    options: &MoeOptions,
 ) -> Result<ByAlignment<(Combine,)>> {
-    let has_few = options.shape.top_k <= 2 || options.layout == Layout::ByRank && channel.ranks <= 2;
-    let whole =
-        if has_few { symfuse_moe_combine::<T, LONG, 2, true>() } else { symfuse_moe_combine::<T, SHORT, 5, true>() };
-    ByAlignment::load::<T>(comm, channel, [whole, symfuse_moe_combine::<T, 1, 1, false>()])
+    ByAlignment::load::<T>(
+        comm,
+        channel,
+        [symfuse_moe_combine::<T, N, 2, true>(), symfuse_moe_combine::<T, 1, 1, false>()],
+    )
+}
+
+impl HalfCombines {
+    fn load<T: Element<Wide = f32>>(comm: &Communicator, channel: &Channel) -> Result<Option<Self>> {
+        let short = channel.load(comm, symfuse_moe_combine::<T, 2, 5, true>())?;
+        Ok(Some(Self { usual: combine::<T, 4>(comm, channel)?, short }))
+    }
 }
 
 impl Kernels {
     pub fn load(comm: &Communicator, channel: &Channel, options: &MoeOptions) -> Result<Self> {
         let (quantise, combine_half) = match options.element {
-            ElementType::F16 => (symfuse_moe_quantise::<f16>(), Some(combine::<f16, 4, 2>(comm, channel, options)?)),
-            ElementType::Bf16 => (symfuse_moe_quantise::<bf16>(), Some(combine::<bf16, 4, 2>(comm, channel, options)?)),
+            ElementType::F16 => (symfuse_moe_quantise::<f16>(), HalfCombines::load::<f16>(comm, channel)?),
+            ElementType::Bf16 => (symfuse_moe_quantise::<bf16>(), HalfCombines::load::<bf16>(comm, channel)?),
             _ => (symfuse_moe_quantise::<f32>(), None),
         };
         let deliver = match options.layout {
@@ -71,8 +90,27 @@ impl Kernels {
             await_peers: channel.load(comm, symfuse_moe_await)?,
             deliver: comm.load(deliver, PTX)?,
             give_back: channel.load(comm, symfuse_moe_return)?,
-            combine_f32: combine::<f32, 2, 1>(comm, channel, options)?,
+            combine_f32: combine::<f32, 2>(comm, channel)?,
             combine_half,
         })
+    }
+
+    /// That for a sum of `element` on `grid`. They all give the same bits, so each rank chooses alone.
+    pub fn combine(
+        &self,
+        element: ElementType,
+        sum: &Combine,
+        grid: Grid,
+        has_many_sources: bool,
+    ) -> Result<&Function<(Combine,)>> {
+        let (addresses, row_bytes, (blocks, threads)) =
+            ([sum.from.rows.local() as u64, sum.output], sum.from.row_bytes, grid.totals()?);
+        let Some(HalfCombines { usual, short }) = self.combine_half.as_ref().filter(|_| element != ElementType::F32)
+        else {
+            return Ok(self.combine_f32.of(addresses, row_bytes));
+        };
+        let pieces = u64::from(sum.routes.tokens) * u64::from(row_bytes).div_ceil(SHORT_PIECE_BYTES);
+        let is_short = has_many_sources && pieces <= u64::from(blocks) * u64::from(threads / 32);
+        Ok(if is_short && usual.are_whole(addresses, row_bytes) { short } else { usual.of(addresses, row_bytes) })
     }
 }

@@ -34,6 +34,7 @@ mod channel;
 mod combine;
 mod dispatch;
 mod exchange;
+mod grid;
 mod inbox;
 mod kernels;
 mod moe;

@@ -10,6 +10,7 @@ use symfuse_moe_kernels::routes::Experts;
 
 use crate::channel::Channel;
 use crate::exchange::Exchange;
+use crate::grid::Sizing;
 use crate::inbox::Inbox;
 use crate::kernels::Kernels;
 use crate::{Layout, MoeOptions, Shape};
@@ -48,7 +49,8 @@ impl Moe {
         options.agree(set_up, comm.size())?;
         let (inbox, Shape { max_tokens, top_k, .. }) = (Inbox::new(options, comm.size()), options.shape);
         let rows = max_tokens * if options.layout == Layout::ByExpert { top_k } else { 1 };
-        let channel = Channel::new(comm, set_up, inbox.bytes, rows as u64 * inbox.slot_bytes, options.grid)?;
+        let sizing = Sizing::new(comm.properties(), set_up, options.grid, options.has_many_copies(comm.size()))?;
+        let channel = Channel::new(comm, set_up, inbox.bytes, rows as u64 * inbox.slot_bytes, sizing)?;
         channel.executor.declare::<Exchange>();
         let kernels = Kernels::load(comm, &channel, options)?;
         Ok(Self { channel, options: *options, inbox, kernels, in_flight: Mutex::default() })

@@ -4,7 +4,7 @@ use symfuse_host::{Result, SetUp, require};
 use symfuse_kernels::ElementType;
 use symfuse_moe_kernels::{MAX_EXPERTS, MAX_TOP_K};
 
-use crate::channel::GridOptions;
+use crate::grid::GridOptions;
 
 /// Kernels number routes and a row's bytes in 32 bits.
 const MAX_ROUTES: u64 = 1 << 30;
@@ -81,6 +81,11 @@ impl MoeOptions {
     /// The threads of a block: whole warps, up to 512.
     pub fn block_threads(self, threads: u32) -> Self {
         Self { grid: GridOptions { threads: Some(threads), ..self.grid }, ..self }
+    }
+
+    /// Whether a token may have more than two rows.
+    pub(crate) fn has_many_copies(&self, ranks: u32) -> bool {
+        self.shape.top_k > 2 && (ranks > 2 || self.layout == Layout::ByExpert)
     }
 
     /// Checks them, and compares them with the other ranks'.

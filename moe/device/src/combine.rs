@@ -125,10 +125,10 @@ impl Combine {
 
 kernel! {
     /// Sums each token's results. From the inbox, it waits for nobody. A lane holds `N` fragments of each of `SOURCES`: long
-    /// pieces where a token has one or two results, and short ones where it has more.
+    /// pieces move more, and short ones with many sources make a short call wait for its loads only once.
     #[instances(
         (f16, 4, 2, true), (bf16, 4, 2, true), (f32, 2, 2, true),
-        (f16, 2, 5, true), (bf16, 2, 5, true), (f32, 1, 5, true),
+        (f16, 2, 5, true), (bf16, 2, 5, true),
         (f16, 1, 1, false), (bf16, 1, 1, false), (f32, 1, 1, false),
     )]
     #[max_threads(crate::THREADS)]

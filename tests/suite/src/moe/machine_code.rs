@@ -15,7 +15,7 @@ pub fn register(suite: &mut Suite) {
 
 fn a_fence_stands_before_each_senders_flag() -> Outcome {
     let steps = ["barrier.sync", "fence.acq_rel.sys", "st.relaxed.sys.global.b64"];
-    for name in ["dispatch", "quantise_bf16", "return", "combine_bf16", "send_parts"] {
+    for name in ["dispatch_u16_true", "quantise_bf16", "return", "combine_bf16_4_2_true", "send_parts"] {
         let kernel = entry(PTX, &format!("symfuse_moe_{name}"));
         let step_of = |word: &str| steps.iter().find(|&&step| word.starts_with(step));
         let found = Vec::from_iter(kernel.split_whitespace().filter_map(step_of));

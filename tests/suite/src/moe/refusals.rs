@@ -191,7 +191,7 @@ fn bad_options_are_named(target: Target) -> Outcome {
             (good.element(I32), "the element type is i32"),
             (good.blocks(0), "`blocks` is 0"),
             (good.max_blocks(0), "`max_blocks` is 0"),
-            (good.block_threads(48), "`block_threads` is 48; it must be a multiple of 32, up to 512"),
+            (good.block_threads(48), "`block_threads` is 48; it must be a multiple of 32, from the 2 ranks up to 512"),
             (good.block_threads(544), "`block_threads` is 544"),
         ] {
             assert_error(Moe::new(comm, &options), &[words]);
