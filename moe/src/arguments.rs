@@ -138,7 +138,7 @@ impl<'a> Received<'a> {
 }
 
 /// What the experts have made of the rows, laid out as those were [received](Received). They have the type of the
-/// [options](crate::MoeOptions::element), or are `f32`.
+/// [options](crate::MoeOptions::element), or are `f32` of a [`width`](Self::width) that fits.
 #[derive(Debug)]
 #[must_use]
 pub struct Results<'a> {

@@ -398,7 +398,8 @@ struct symfuseMoeRows {
    */
   size_t scalesPerRow;
   /**
-   * symfuseBfloat16 at first. It is the type that the tokens arrive as. Results have the options' or symfuseFloat32.
+   * symfuseBfloat16 at first. It is the type that the tokens arrive as. Results have the options' type, or are
+   * symfuseFloat32 of a width that takes no more bytes.
    */
   symfuseDataType_t dataType;
   /**

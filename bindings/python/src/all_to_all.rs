@@ -5,7 +5,7 @@ use symfuse_host::Result;
 use symfuse_moe::{AllToAll, AllToAllOptions, Integer};
 
 use crate::error::renamed;
-use crate::spans::Span;
+use crate::spans::{Span, Use};
 use crate::state::State;
 
 /// A set-up call.
@@ -31,7 +31,7 @@ impl Exchange {
         unsafe {
             let refuse = |cause| all_to_all.refuse(state.stream(stream), cause);
             let call = |spans| typed(self, state, all_to_all, spans, stream);
-            state.on_spans(spans, [false, false, true, true], refuse, call).map_err(renamed)
+            state.on_spans(spans, [Use::Read, Use::Read, Use::Spared, Use::Written], refuse, call).map_err(renamed)
         }
     }
 

@@ -7,7 +7,7 @@ use symfuse_kernels::Element;
 
 use crate::elements::for_each_element;
 use crate::error::renamed;
-use crate::spans::Span;
+use crate::spans::{Span, Use};
 use crate::state::State;
 
 // Python numbers the collectives and the operators in the same orders.
@@ -35,7 +35,7 @@ impl Request {
         unsafe {
             let (calls, spans) = (state.collectives.on_stream(state.stream(stream)), [send.unwrap_or_default(), recv]);
             let call = |[from, to]: [Span; 2]| ELEMENTS[self.1](self, calls, send.map(|_| from), to);
-            state.on_spans(spans, [false, true], |cause| calls.refuse(cause), call).map_err(renamed)
+            state.on_spans(spans, [Use::Read, Use::Written], |cause| calls.refuse(cause), call).map_err(renamed)
         }
     }
 

@@ -12,7 +12,7 @@ use symfuse_host::{
 };
 use symfuse_kernels::{ElementType, F8E4M3, F8E5M2, ParameterKind, bf16, f16};
 
-use crate::spans::Span;
+use crate::spans::{Span, Use};
 use crate::state::State;
 
 /// As many as `kernel!` allows.
@@ -113,7 +113,7 @@ impl Kernel {
                 self.executor.refuse(stream);
                 cause
             };
-            state.on_spans(spans, are_written, refuse, |spans| {
+            state.on_spans(spans, are_written.map(Use::written_if), refuse, |spans| {
                 let buffer =
                     |index: usize| parameters.get(index).map(|it| declare(it, spans[index], are_written[index]));
                 let buffers: [_; MAX_PARAMETERS] = array::from_fn(|index| buffer(index).unwrap_or_default());

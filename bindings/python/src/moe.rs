@@ -9,7 +9,8 @@ use symfuse_moe::{Layout, Moe, MoeCalls, MoeOptions, Received, Results, Routes, 
 
 use crate::elements::for_each_element;
 use crate::error::renamed;
-use crate::spans::Span;
+use crate::spans::Use::{Read, Spared, Written};
+use crate::spans::{Span, Use};
 use crate::state::State;
 
 #[derive(FromPyObject)]
@@ -55,19 +56,19 @@ impl Rows {
     }
 }
 
-/// Makes `call` on `spans`, which are written from `first_output` on. An empty one is not one that is left out.
+/// Makes `call` on `spans`. An empty one is not one that is left out.
 unsafe fn on_spans<const N: usize>(
     state: &State,
     calls: MoeCalls<'_>,
     spans: [Option<Span>; N],
-    first_output: usize,
+    uses: [Use; N],
     call: impl FnOnce([Option<Span>; N]) -> Result<()>,
 ) -> Result<()> {
     let refuse = |cause| if spans[0].is_some() { calls.refuse(cause) } else { cause };
     let call = |found: [Span; N]| call(array::from_fn(|index| spans[index].and(Some(found[index]))));
-    let are_written = array::from_fn(|index| index >= first_output);
+
     // SAFETY: see the crate's contract.
-    unsafe { state.on_spans(spans.map(Option::unwrap_or_default), are_written, refuse, call).map_err(renamed) }
+    unsafe { state.on_spans(spans.map(Option::unwrap_or_default), uses, refuse, call).map_err(renamed) }
 }
 
 /// The tokens, their scales, ids and weights; and the rows, their scales, weights and labels, the offsets and the counts.
@@ -86,7 +87,9 @@ impl Dispatch {
         // SAFETY: the same contract.
         unsafe {
             let calls = moe.on_stream(state.stream(stream));
-            on_spans(state, calls, spans, 4, |spans| TYPED[self.0.0](self, calls, spans))
+            let labels = if moe.layout() == Layout::ByRank { Written } else { Spared };
+            let uses = [Read, Read, Read, Read, Spared, Spared, Spared, labels, Written, Written];
+            on_spans(state, calls, spans, uses, |spans| TYPED[self.0.0](self, calls, spans))
         }
     }
 
@@ -141,7 +144,9 @@ impl Combine {
         // SAFETY: the same contract.
         unsafe {
             let calls = moe.on_stream(state.stream(stream));
-            on_spans(state, calls, spans, 5, |spans| TYPED[self.0.0](self, calls, spans))
+            on_spans(state, calls, spans, [Read, Read, Read, Read, Read, Written], |spans| {
+                TYPED[self.0.0](self, calls, spans)
+            })
         }
     }
 

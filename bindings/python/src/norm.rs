@@ -6,7 +6,7 @@ use symfuse_host::Result;
 use symfuse_kernels::{bf16, f16};
 
 use crate::error::renamed;
-use crate::spans::Span;
+use crate::spans::{Span, Use};
 use crate::state::State;
 
 // The output's forms, as Python numbers them.
@@ -46,7 +46,9 @@ impl Norm {
         unsafe {
             let calls = state.collectives.on_stream(state.stream(stream));
             let refuse = |cause| if sums { calls.refuse(cause) } else { cause };
-            state.on_spans(spans, are_written, refuse, |spans| typed(self, calls, spans)).map_err(renamed)
+            state
+                .on_spans(spans, are_written.map(Use::written_if), refuse, |spans| typed(self, calls, spans))
+                .map_err(renamed)
         }
     }
 

@@ -60,8 +60,23 @@ impl StandIn {
     }
 }
 
+/// What a call does to a span.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Use {
+    Read,
+    Written,
+    /// It is written, but keeps its contents if the call fails.
+    Spared,
+}
+
+impl Use {
+    pub fn written_if(is_written: bool) -> Self {
+        if is_written { Self::Written } else { Self::Read }
+    }
+}
+
 impl State {
-    /// Makes `call` on `spans`, of which some are written. On a GPU that only enqueues. A simulated rank's call is on
+    /// Makes `call` on `spans`. On a GPU that only enqueues. A simulated rank's call is on
     /// copies, and has ended when this returns. `refuse` takes its place if they cannot be made.
     ///
     /// # Safety
@@ -70,7 +85,7 @@ impl State {
     pub unsafe fn on_spans<const N: usize>(
         &self,
         spans: [Span; N],
-        are_written: [bool; N],
+        uses: [Use; N],
         refuse: impl FnOnce(Error) -> Error,
         call: impl FnOnce([Span; N]) -> Result<()>,
     ) -> Result<()> {
@@ -94,12 +109,13 @@ impl State {
                 .map(|span| find(span).map_or(span, |(buffer, offset)| Span(buffer.address() + offset as u64, span.1))),
         )?;
         let outcome = self.comm().synchronize();
-        for (span, _) in spans.into_iter().zip(are_written).filter(|&(span, is_written)| is_written && span.1 > 0) {
+        for (span, used) in spans.into_iter().zip(uses).filter(|&(span, used)| used != Use::Read && span.1 > 0) {
             // SAFETY: the same contract, and the rank's kernels have ended.
             let tensor = unsafe { slice::from_raw_parts_mut(span.0 as *mut u8, span.1) };
             match find(span).map(|(buffer, offset)| (buffer.read(), offset)) {
                 Some((Ok(contents), offset)) => tensor.copy_from_slice(&contents[offset..][..span.1]),
                 None if outcome.is_ok() => {}
+                _ if used == Use::Spared => {}
                 _ => tensor.fill(0xff),
             }
         }

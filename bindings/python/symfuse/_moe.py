@@ -181,26 +181,36 @@ class Moe:
                     if tensor is not None:
                         check.without_gradient(name, tensor, call)
             if out is not None:
-                out = self._first_rows(out, rows, weights is not None, quantise or scales is not None)
+                out = self._first_rows(out, rows, (tokens, scales, ids, weights), bool(quantise))
         except Exception:
             rank.refuse(self._plan.number)
             raise
         return (tokens, scales, ids, weights), rows, out
 
-    def _first_rows(self, out: MoeBuffers, rows: int, has_weights: bool, has_scales: bool) -> MoeBuffers:
+    def _first_rows(self, out: MoeBuffers, rows: int, sent: Sent, quantise: bool) -> MoeBuffers:
+        """It is checked before anything is sent, as a second half that is refused would leave the inbox full."""
         check.of_type("out", out, MoeBuffers, "what `Moe.buffers` returns")
         self._check_is_by_rank()
+        (tokens, scales, _, weights), plan = sent, self._plan
+        plan.check_tokens(*sent, quantise)
+        dtype, scale_count = plan.arrival(tokens, scales, quantise)
 
-        def part(name: str, tensor: Tensor | None) -> Tensor:
+        def part(name: str, tensor: Tensor | None, dtype: torch.dtype, width: int) -> Tensor:
             check.is_tensor(name, tensor)
             assert tensor is not None
             if tensor.dim() != 2 or tensor.shape[0] < rows:
                 raise ValueError(f"`{name}` has shape {tuple(tensor.shape)}; it must have at least {rows} rows")
+            check.writable(plan.rank, name, tensor)
+            check.dtype_among(name, tensor, dtype)
+            check.shaped(name, tensor, (tensor.shape[0], width))
             return tensor[:rows]
 
-        weights = part("out.weights", out.weights) if has_weights else None
-        scales = part("out.scales", out.scales) if has_scales else None
-        return MoeBuffers(part("out.rows", out.rows), part("out.ids", out.ids), weights, scales)
+        return MoeBuffers(
+            part("out.rows", out.rows, dtype, tokens.shape[1]),
+            part("out.ids", out.ids, torch.int32, plan.top_k),
+            None if weights is None else part("out.weights", out.weights, torch.float32, plan.top_k),
+            part("out.scales", out.scales, torch.float32, scale_count) if scale_count else None,
+        )
 
     def _deliver(self, sent: Sent, quantise: bool, rows: int, out: MoeBuffers | None, *, is_sent: bool) -> Received:
         (tokens, scales, ids, weights), plan = sent, self._plan

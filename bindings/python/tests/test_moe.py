@@ -215,6 +215,8 @@ def test_a_wrong_argument_is_named_and_the_next_call_is_right(ranks: Ranks) -> N
             other.combine(received.rows, received)
         with pytest.raises(ValueError, match="use no buffers"):
             other.buffers()
+        with pytest.raises(TypeError, match=r"`out.rows` is of torch.float8_e4m3fn"):
+            moe.send_tokens(*own, out=moe.buffers(quantised=True))
         assert_same(layer(moe, own), expected_sums(*own))
 
         pending = moe.send_tokens(*own)
@@ -257,4 +259,21 @@ def test_one_ranks_wrong_call_fails_all(ranks: Ranks, wrong: str, message: str) 
         comm.synchronize()
 
     with pytest.raises(symfuse.Error, match=message):
+        ranks.run(call)
+
+
+def test_a_bad_id_leaves_the_rows_as_they_were(ranks: Ranks) -> None:
+    @torch.no_grad()
+    def call(comm: Communicator) -> None:
+        moe, own = new_moe(comm, "by_rank"), batch(comm.rank, 3).on(comm)
+        out = moe.buffers()
+        if comm.rank == 0:
+            own.ids[2].fill_(EXPERTS)
+        try:
+            moe.dispatch(*own, out=out)
+            comm.synchronize()
+        finally:
+            assert not out.rows.any() and (comm.rank != 0 or (out.ids == -1).all())
+
+    with pytest.raises(symfuse.Error, match="token 2 picks expert 11"):
         ranks.run(call)

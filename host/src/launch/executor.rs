@@ -77,7 +77,7 @@ impl ExecutorOptions {
 ///   So do ranks in different executors' calls, unless one has [`checks_in_kernels`](ExecutorOptions::checks_in_kernels)
 ///   or goes [through NCCL](ExecutorOptions::through_nccl).
 /// - A rank's calls run in the order in which they are made or replayed, whatever their streams and graphs.
-/// - A call that fails sets every bit of its outputs. One that is refused writes nothing: if all ranks' are refused
+/// - A call that fails sets every bit of its outputs, unless they are [spared](crate::Buffer::spared). One that is refused writes nothing: if all ranks' are refused
 ///   they can go on, and otherwise the others fail and name this one.
 pub struct Executor {
     pub(super) rank: Arc<Rank>,
@@ -211,11 +211,18 @@ impl Executor {
         if self.rank.properties.size == 1 || through_nccl && unchecked_nccl {
             return Ok(());
         }
-        self.rank.health().check()?;
-        let stream = stream.filter(|&stream| device.check_stream(stream).is_ok());
+        let (health, stream) = (self.rank.health(), stream.filter(|&stream| device.check_stream(stream).is_ok()));
+        // A rank that has failed in another executor's call has told only that one's peers.
+        let (step, signature) = match health.check() {
+            Ok(()) => (Step::REFUSE, abi::Signature::default()),
+            Err(_) if health.has_broken() && !through_nccl => {
+                (Step::END, abi::Signature { hash: 1, ..Default::default() })
+            }
+            failed => return failed,
+        };
         device.follow_calls(stream)?;
-        // SAFETY: the step touches only the rank's own state.
-        let told = unsafe { self.control.launch(self.checker(), Step::REFUSE, abi::Signature::default(), stream) };
+        // SAFETY: the step touches only the ranks' own state.
+        let told = unsafe { self.control.launch(self.checker(), step, signature, stream) };
         told.and(device.precede_calls(stream))
     }
 

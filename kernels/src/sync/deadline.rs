@@ -40,6 +40,12 @@ impl Deadline {
         self.polls.is_multiple_of(POLLS_PER_LOOK)
     }
 
+    /// Whether the wait has lasted until a look.
+    #[inline(always)]
+    pub fn is_long(&self) -> bool {
+        self.start != 0
+    }
+
     /// The second half. A call's first word may never come because the peer is in another call.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     pub unsafe fn look(&mut self, comm: &abi::DevComm, missing: u32, is_first_word: bool) -> bool {

@@ -4,7 +4,7 @@
 
 use super::call_check::{failure_flag, inbox, signed};
 use super::deadline::Deadline;
-use super::diagnosis::give_up;
+use super::diagnosis::{give_up, have_all_stayed};
 use crate::abi;
 use crate::arch::{memory, thread};
 
@@ -29,6 +29,6 @@ pub unsafe fn receive(comm: &abi::DevComm, index: u32, [hash, epoch]: [u32; 2], 
                 return false;
             }
         }
+        !deadline.is_long() || have_all_stayed(comm)
     }
-    true
 }

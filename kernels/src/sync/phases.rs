@@ -11,7 +11,7 @@ use crate::memory::comm::DevComm;
 use crate::memory::window::SymPtr;
 use crate::sync::call_check;
 use crate::sync::deadline::Deadline;
-use crate::sync::diagnosis::give_up;
+use crate::sync::diagnosis::{give_up, have_all_stayed};
 
 /// Where a block's state has its last arrival, and the [`mark`] of a launch that has left that to another to await.
 const ARRIVAL: u64 = 0;
@@ -287,8 +287,8 @@ impl PhaseBarrier {
                     return false;
                 }
             }
+            have_all_stayed(comm)
         }
-        true
     }
 
     #[inline(always)]

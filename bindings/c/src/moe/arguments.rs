@@ -81,7 +81,8 @@ pub struct MoeRowsFields {
     pub width: usize,
     /// As many as a token arrives with.
     pub scales_per_row: usize,
-    /// symfuseBfloat16 at first. It is the type that the tokens arrive as. Results have the options' or symfuseFloat32.
+    /// symfuseBfloat16 at first. It is the type that the tokens arrive as. Results have the options' type, or are
+    /// symfuseFloat32 of a width that takes no more bytes.
     pub data_type: DataType,
     /// 1 if there are `weights`.
     pub has_weights: u32,

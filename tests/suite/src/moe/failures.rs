@@ -17,12 +17,13 @@ use super::refusals::with_tokens;
 use super::rows::{SMALL, TOKENS};
 use crate::common::harness::{BOTH, CPU, Outcome, Suite, Target, assert_error, tests};
 use crate::device::barrier::SHORT_TIMEOUT;
+use crate::robustness::failures::in_a_straggling_order;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite, BOTH, an_id_out_of_range_writes_no_row, too_little_room_writes_no_row, a_corrupt_combine_is_named);
     tests!(suite, BOTH, ranks_that_disagree_are_told, one_ranks_refusal_fails_its_peers, a_late_rank_is_named);
     tests!(suite, BOTH, a_half_that_is_replayed_twice_fails);
-    tests!(suite, CPU, a_peer_that_comes_late_names_the_first_to_fail);
+    tests!(suite, CPU, a_peer_that_comes_late_names_the_first_to_fail, no_row_goes_to_a_rank_that_has_left);
 }
 
 /// No test may wait for it.
@@ -300,6 +301,22 @@ fn a_late_rank_is_named(target: Target) -> Outcome {
         target.world(3)?.each(|comm| Moe::new(comm, &MoeOptions::new(SMALL, layout)))?;
     }
     cases[..2].iter().try_for_each(|&case| wait_in_vain(target, case))
+}
+
+fn no_row_goes_to_a_rank_that_has_left(target: Target) -> Outcome {
+    let (first_has_left, all_have_ended) = (Barrier::new(2), Barrier::new(3));
+    target.new_world(3, SHORT_TIMEOUT)?.each(|comm| {
+        let memory = &mut Memory::new(comm)?;
+        let moe = new_moe(memory, ByRank)?;
+        let layer = Layer::plan(memory, &moe, usual(memory, Windows));
+        memory.upload()?;
+        comm.host_barrier()?;
+        in_a_straggling_order(comm, &first_has_left, || layer.dispatch().and(comm.synchronize()));
+        all_have_ended.wait();
+        layer.expect_no_rows(memory);
+        memory.assert_modelled(&layer.describe())
+    })?;
+    Ok(())
 }
 
 /// The host sees a graph's calls only when they are captured.

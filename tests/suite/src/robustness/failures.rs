@@ -1,5 +1,6 @@
 //! What a failed call leaves behind, and how its peers hear of it.
 
+use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, BOTH, a_rank_whose_work_fails_ends_its_peers_waits, a_rank_that_comes_late_to_nccl_fails);
     tests!(suite, GPU, nccls_kernels_end_with_no_further_call, the_wait_to_connect_ends);
     tests!(suite, GPU, a_receive_fails_if_its_sender_has_given_up);
-    tests!(suite, CPU, the_most_ranks_have_their_stacks, the_queue_is_bounded);
+    tests!(suite, CPU, the_most_ranks_have_their_stacks, the_queue_is_bounded, nor_does_a_peer_that_has_waited_longer);
 }
 
 const LONG: Duration = Duration::from_secs(3600);
@@ -159,6 +160,31 @@ fn a_late_peer_writes_to_no_rank_that_has_left(target: Target) -> Outcome {
         assert_error(on.all_reduce_in_place(data, Sum).and(comm.synchronize()), &[cause]);
     }
     assert!(read_after_failure(&world.ranks()[0], &ranks[0].1)? == [POISON; 5000]);
+    Ok(())
+}
+
+/// Rank 1 hears from rank 0 in good time, and from rank 2 only once rank 0 has given up. `call` has waited when it returns.
+pub fn in_a_straggling_order(comm: &Communicator, first_has_left: &Barrier, call: impl FnOnce() -> Result<()>) {
+    match comm.rank() {
+        1 => thread::sleep(SHORT_TIMEOUT * 3 / 4),
+        2 => drop(first_has_left.wait()),
+        _ => {}
+    }
+    let outcome = call();
+    (comm.rank() == 0).then(|| first_has_left.wait());
+    assert_error(outcome, &[if comm.rank() == 0 { "rank 2 did not reach" } else { "has failed" }]);
+}
+
+fn nor_does_a_peer_that_has_waited_longer(target: Target) -> Outcome {
+    let (world, first_has_left) = (target.new_world(3, SHORT_TIMEOUT)?, Barrier::new(2));
+    let data = world.each(|comm| {
+        let (on, mut data) = (Collectives::new(comm, &small(target, Algorithm::Pull))?, filled(comm, 5000)?);
+        on.all_reduce_in_place(&mut data, Sum).and(comm.host_barrier())?;
+        let send = filled(comm, 5000)?;
+        in_a_straggling_order(comm, &first_has_left, || on.all_reduce(&send, &mut data, Sum).and(comm.synchronize()));
+        Ok((data, send, on))
+    })?;
+    assert!(read_after_failure(&world.ranks()[0], &data[0].0)? == [POISON; 5000]);
     Ok(())
 }
 
