@@ -5,8 +5,8 @@ use symfuse_moe_kernels::THREADS;
 
 /// A block for each this many spreads a short call over enough multiprocessors.
 const SPREAD_BYTES: u64 = 4 << 10;
-/// What half of a block's warps move in one go, unless a row has many copies. Further warps
-/// would only compete with them for the schedulers.
+/// What half of a block's warps move in one go. Further warps would only compete with them for the schedulers, and leave
+/// the next kernel no room to start early.
 const HALF_BLOCK_BYTES: u64 = 16 << 10;
 /// More only slow the simulator down.
 const SIMULATED_THREADS: u32 = 64;
@@ -40,7 +40,8 @@ pub struct Sizing {
     most_blocks: u32,
     small_grid: u32,
     ranks: u32,
-    half_block_bytes: u64,
+    /// The most that a block of a small grid takes.
+    small_block_bytes: u64,
 }
 
 impl Sizing {
@@ -64,19 +65,19 @@ impl Sizing {
             most_blocks,
             small_grid: least(properties.small_grid)?.min(most_blocks),
             ranks: properties.size,
-            half_block_bytes: if has_many_copies { HALF_BLOCK_BYTES / 2 } else { HALF_BLOCK_BYTES },
+            small_block_bytes: if has_many_copies { HALF_BLOCK_BYTES / 2 } else { HALF_BLOCK_BYTES },
         })
     }
 
     /// The blocks and their threads, for a kernel that moves `bytes`. Where ranks share a GPU a small grid starts sooner.
     pub fn of(self, bytes: u64) -> (u32, u32) {
-        let limit = if bytes <= self.half_block_bytes * u64::from(self.small_grid) {
+        let limit = if bytes <= self.small_block_bytes * u64::from(self.small_grid) {
             self.small_grid
         } else {
             self.most_blocks
         };
         let blocks = self.blocks.unwrap_or(bytes.div_ceil(SPREAD_BYTES).clamp(1, limit.into()) as u32);
-        let threads = if bytes <= self.half_block_bytes * u64::from(blocks) { THREADS / 2 } else { THREADS };
+        let threads = if bytes <= HALF_BLOCK_BYTES * u64::from(blocks) { THREADS / 2 } else { THREADS };
         // The barrier has a thread for each peer.
         (blocks, self.threads.unwrap_or(threads).max(self.ranks.next_multiple_of(32)))
     }

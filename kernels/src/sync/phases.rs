@@ -12,6 +12,7 @@ use crate::memory::window::SymPtr;
 use crate::sync::call_check;
 use crate::sync::deadline::Deadline;
 use crate::sync::diagnosis::{give_up, have_all_stayed};
+use crate::sync::overlap::await_earlier_kernels;
 
 /// Where a block's state has its last arrival, and the [`mark`] of a launch that has left that to another to await.
 const ARRIVAL: u64 = 0;
@@ -59,7 +60,7 @@ impl PhaseBarrier {
         (LINE_BYTES + (2 * WORD_BYTES * ranks).next_multiple_of(LINE_BYTES)) as u64
     }
 
-    /// Opens this block's barrier between two phases, and syncs the block.
+    /// [Awaits earlier kernels](await_earlier_kernels), opens this block's barrier between two phases, and syncs the block.
     ///
     /// # Errors
     ///
@@ -71,8 +72,8 @@ impl PhaseBarrier {
     /// - `state` is a multiple of 128 bytes into a window, where it has the [`bytes`](Self::bytes) for each block. They
     ///   start as zeros, and are used for nothing else.
     /// - The block has a thread for each peer, or the rank fails.
-    /// - Every thread of the block makes this call and every later one, after any
-    ///   [`await_earlier_kernels`](crate::await_earlier_kernels). A wait comes between two arrivals.
+    /// - Every thread of the block makes this call before it touches global memory, and makes every later one. A wait
+    ///   comes between two arrivals.
     /// - Kernels that use the banks have one grid. One with another grid has an even number of phases.
     #[inline(always)]
     #[track_caller]
@@ -82,8 +83,8 @@ impl PhaseBarrier {
         unsafe { Self::load(comm, state, false, || Ok(())) }
     }
 
-    /// The same, with each thread running `check` while the state is loaded. That hides the loads of a test which must pass
-    /// before the block arrives.
+    /// The same, with each thread running `check` while the state is loaded. That hides a kernel's first loads, and
+    /// those of a test which must pass before the block arrives.
     ///
     /// # Errors
     ///
@@ -132,14 +133,18 @@ impl PhaseBarrier {
         check: impl FnOnce() -> Result<(), Timeout>,
     ) -> Result<Self, Timeout> {
         let (block, abi::Window { lsa_rank: own, lsa_size: ranks, .. }) = (Block::this(), comm.resources);
-        let state = state.add(u64::from(block.index()) * Self::bytes(ranks)).local() as u64;
+        let state = thread::pinned(state.add(u64::from(block.index()) * Self::bytes(ranks)).local() as u64);
+        let step = thread::pinned_32(block.size() - block.thread_rank());
         trace::claim(state, "phase barrier", block.index(), block.thread_rank());
         // SAFETY: the same contract. The state is stored only after the vote.
         unsafe {
+            // What needs no memory is worked out while the kernel before still runs.
+            thread::keep_work_ahead();
+            await_earlier_kernels(&DevComm(comm));
             let [arrival, opener] = [ARRIVAL, MARK].map(|offset| memory::load_bits(state + offset, 8));
             let refusals = if call_check::is_signed(&comm) { call_check::refusals(&comm, own) } else { 0 };
             let failures = fault::failures(comm.fault_sink);
-            let (is_sound, step) = (check().is_ok(), thread::pinned_32(block.size() - block.thread_rank()));
+            let is_sound = check().is_ok();
             // No load above is waited for until here.
             let (hash, failures) = (comm.signature.hash ^ thread::pinned_32(refusals), thread::pinned_32(failures));
             let is_in_order = thread::pinned(opener) == if is_in_phase { mark(&comm) } else { 0 };
@@ -206,10 +211,27 @@ impl PhaseBarrier {
     /// # Errors
     ///
     /// [`Timeout`], on every thread of the block.
-    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    #[inline(always)]
     #[track_caller]
     pub fn wait(&mut self) -> Result<(), Timeout> {
         let _line = trace::line();
+        self.await_peers::<true>()
+    }
+
+    /// The same, with no promise to see what they published. That is enough at the end of a kernel.
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    #[inline(always)]
+    #[track_caller]
+    pub fn wait_relaxed(&mut self) -> Result<(), Timeout> {
+        let _line = trace::line();
+        self.await_peers::<false>()
+    }
+
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn await_peers<const ACQUIRE: bool>(&mut self) -> Result<(), Timeout> {
         let (comm, peer) = (&self.comm, self.peer());
         // SAFETY: the whole block is here, by the contract of `open`, and after the vote no thread waits.
         unsafe {
@@ -219,7 +241,7 @@ impl PhaseBarrier {
             let has_come = !self.has_failed
                 && peer.is_none_or(
                     #[inline(always)]
-                    |peer| self.await_arrival(peer),
+                    |peer| self.await_arrival::<ACQUIRE>(peer),
                 );
             if !Block::this().sync_all(has_come & (thread::pinned(failure) == 0)) {
                 // It is blamed only now, as it may have given up for a peer that has never come.
@@ -233,7 +255,9 @@ impl PhaseBarrier {
             }
         }
         (self.is_in_phase, self.has_waited) = (false, true);
-        DevComm(self.comm).order_aliases();
+        if ACQUIRE {
+            DevComm(self.comm).order_aliases();
+        }
         if DevComm(self.comm).allows_overlap() {
             thread::let_next_kernel_start();
         }
@@ -265,11 +289,12 @@ impl PhaseBarrier {
 
     /// Reports why, if it does not come.
     #[inline(always)]
-    fn await_arrival(&self, peer: u32) -> bool {
+    fn await_arrival<const ACQUIRE: bool>(&self, peer: u32) -> bool {
         let (comm, arrival, mut deadline) = (&self.comm, self.arrival_of(peer), Deadline::default());
         // SAFETY: the word is in this rank's state, and `comm` is live.
         unsafe {
-            let has_come = || memory::load_word(arrival) == self.word();
+            let has_come =
+                || self.word() == if ACQUIRE { memory::load_word(arrival) } else { memory::peek_word(arrival) };
             // With the looks in this loop, all that they need would be worked out before the first poll.
             while !deadline.is_time_to_look() {
                 thread::keep_rolled();

@@ -41,7 +41,6 @@ kernel! {
         let (Parts { link, row_bytes, .. }, team) = (inbox, comm.lsa_team());
         // SAFETY: see the crate's contract. A slot has one sender, and nobody reads the next bank.
         unsafe {
-            await_earlier_kernels(&comm);
             let (barrier, mut total, mut start) = (PhaseBarrier::open(&comm, link.barrier)?, 0, 0);
             for rank in 0..team.size() {
                 let count = counts.read(rank);

@@ -40,11 +40,12 @@ impl Combine {
         unsafe {
             let fetch = |piece: Piece| (piece, routes.of_token(piece.row));
             let route = |(piece, route): (Piece, Route)| self.sources(comm, route).map(|it| (piece, it, route.weight));
-            await_earlier_kernels(comm);
-            let first = pieces.next().map(fetch);
-            // With no closing phase, a block would not hear that another has found a bad id.
-            let check = || if link.is_direct() { Ok(()) } else { routes.check_all(comm) };
-            let mut barrier = PhaseBarrier::open_if(comm, link.barrier, check)?;
+            let mut first = None;
+            let mut barrier = PhaseBarrier::open_if(comm, link.barrier, || {
+                first = pieces.next().map(fetch);
+                // With no closing phase, a block would not hear that another has found a bad id.
+                if link.is_direct() { Ok(()) } else { routes.check_all(comm) }
+            })?;
             let from = self.from.in_bank(*link, barrier.last_bank());
 
             link.begin_meeting(&mut barrier);
@@ -57,8 +58,12 @@ impl Combine {
                 sum(from, piece, sources, weight);
                 routed = next.map(route);
             }
-            Block::this().all_ok(routed.transpose().map(drop))?;
-            if link.is_direct() { barrier.sync() } else { Ok(()) }
+            if !link.is_direct() {
+                return Ok(());
+            }
+            // This fails if any warp has rejected a route.
+            barrier.arrive();
+            barrier.wait_relaxed()
         }
     }
 

@@ -47,9 +47,11 @@ impl Dispatch {
         unsafe {
             let fetch = |piece: Piece| (piece, routes.of_token(piece.row), load(piece));
             let route = |(piece, route, strip)| (piece, self.owners(comm, route), strip);
-            await_earlier_kernels(comm);
-            let first = pieces.next().map(fetch);
-            let mut barrier = PhaseBarrier::open_if(comm, link.barrier, || routes.check_all(comm))?;
+            let mut first = None;
+            let mut barrier = PhaseBarrier::open_if(comm, link.barrier, || {
+                first = pieces.next().map(fetch);
+                routes.check_all(comm)
+            })?;
             let to = self.to.in_bank(*link, barrier.next_bank());
 
             // The first piece and label are routed while the arrivals travel. The caller's spare slots get labels too.

@@ -68,7 +68,6 @@ impl Return {
     unsafe fn run(&self, comm: &DevComm) -> Result<(), Timeout> {
         // SAFETY: see the crate's contract. A slot has one result, and nobody reads the next bank.
         unsafe {
-            await_earlier_kernels(comm);
             let barrier = PhaseBarrier::open(comm, self.link.barrier)?;
             let (to, mut outcome) = (self.to.in_bank(self.link, barrier.next_bank()), Ok(()));
             for piece in long_pieces(self.rows_in_use(comm)?, to.row_bytes) {

@@ -45,17 +45,14 @@ impl Link {
     #[inline(always)]
     pub(crate) unsafe fn filled_bank(self, comm: &DevComm) -> Result<u32, Timeout> {
         // SAFETY: see the crate's contract.
-        unsafe {
-            await_earlier_kernels(comm);
-            Ok(PhaseBarrier::open(comm, self.barrier)?.last_bank())
-        }
+        unsafe { Ok(PhaseBarrier::open(comm, self.barrier)?.last_bank()) }
     }
 
     /// Publishes what the block has sent.
     #[inline(always)]
     pub(crate) fn end_sending(self, mut barrier: PhaseBarrier) -> Result<(), Timeout> {
         barrier.arrive();
-        if self.is_split == 0 { barrier.wait() } else { Ok(()) }
+        if self.is_split == 0 { barrier.wait_relaxed() } else { Ok(()) }
     }
 }
 
@@ -66,7 +63,6 @@ kernel! {
         use_all_registers();
         // SAFETY: see the crate's contract.
         unsafe {
-            await_earlier_kernels(&comm);
             PhaseBarrier::resume(&comm, link.barrier).map(drop)
         }
     }

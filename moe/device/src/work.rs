@@ -31,10 +31,13 @@ pub fn steps(mut next: u32, step: u32, end: u32) -> impl Iterator<Item = u32> {
     })
 }
 
-/// This thread's share of `0..count`, which the blocks of a turn share.
+/// This thread's share of `0..count`, which the blocks of a turn share. A block's middle warps come first, as in a short call
+/// its first have the pieces and its last the barrier.
 #[inline(always)]
 pub fn share(count: u32, Turn { index, of }: Turn) -> impl Iterator<Item = u32> {
-    steps((WholeWarp::this().index() * of + index) * 32 + lane(), of * Block::this().size(), count)
+    let (size, warp) = (Block::this().size(), WholeWarp::this().index());
+    let place = if warp < size / 64 { warp + size / 32 - size / 64 } else { warp - size / 64 };
+    steps((place * of + index) * 32 + lane(), of * size, count)
 }
 
 /// The bytes from `start` on of one row.
@@ -63,11 +66,8 @@ fn warps() -> u32 {
 pub fn pieces(rows: u32, row_bytes: u32, length: u32) -> impl Iterator<Item = Piece> {
     let (block, cuts) = (Block::this(), row_bytes.div_ceil(length.max(1)).max(1));
     let own = WholeWarp::this().index() * block.count() + block.index();
-    let [mut row, mut cut, mut more_rows, mut more_cuts] = [rows, 0, 0, 0];
-    // Without the branch, ptxas would move the divisions behind the wait for earlier kernels, where they are no longer free.
-    if u64::from(own) < u64::from(rows) * u64::from(cuts) {
-        [row, cut, more_rows, more_cuts] = [own / cuts, own % cuts, warps() / cuts, warps() % cuts].map(pinned);
-    }
+    // Pinned, the divisions are over before the wait for earlier kernels is.
+    let [mut row, mut cut, more_rows, more_cuts] = [own / cuts, own % cuts, warps() / cuts, warps() % cuts].map(pinned);
     iter::from_fn(move || {
         let piece =
             (row < rows).then(|| Piece { row, start: cut * length, bytes: length.min(row_bytes - cut * length) });

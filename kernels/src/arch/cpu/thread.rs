@@ -84,4 +84,6 @@ pub fn keep_rolled() {}
 
 pub fn keep_loads_ahead() {}
 
+pub fn keep_work_ahead() {}
+
 pub fn let_next_kernel_start() {}

@@ -66,6 +66,11 @@ instructions! {
     /// ptxas moves nothing past a sync. Short of registers, it would start each load only just before its use.
     pub fn keep_loads_ahead() = "{{ .reg .b32 lanes; activemask.b32 lanes; bar.warp.sync lanes; }}";
 
+    /// ptxas moves a wait for earlier kernels to the start of its basic block. This ends one, with a loop that never repeats.
+    #[allow(named_asm_labels, reason = "a PTX label is local to its braces")]
+    pub fn keep_work_ahead() =
+        "{{ .reg .pred p; .reg .b32 lanes; again: activemask.b32 lanes; setp.eq.b32 p, lanes, 0; @p bra again; }}";
+
     pub fn now_ns() -> now: u64 = "mov.u64 {now}, %globaltimer;";
 
     // The `barrier` forms, unlike `bar`, stay right if the compiler duplicates them into branches.

@@ -20,7 +20,11 @@ fn a_fence_stands_before_each_senders_flag() -> Outcome {
         let step_of = |word: &str| steps.iter().find(|&&step| word.starts_with(step));
         let found = Vec::from_iter(kernel.split_whitespace().filter_map(step_of));
         assert!(found.windows(steps.len()).any(|run| run.iter().copied().eq(&steps)), "{name}: {found:?}");
-        assert!(kernel.contains("ld.acquire.sys.global.b64"), "{name} does not acquire its peers' flags");
+        let meets_its_peers = !["return", "send_parts"].contains(&name);
+        assert!(
+            !meets_its_peers || kernel.contains("ld.acquire.sys.global.b64"),
+            "{name} does not acquire its peers' flags"
+        );
     }
     Ok(())
 }
