@@ -9,7 +9,7 @@ use symfuse_moe_kernels::all_to_all::{Parts, symfuse_moe_receive_parts, symfuse_
 use symfuse_moe_kernels::routes::Integers;
 
 use crate::channel::{Channel, Way, launch};
-use crate::exchange::{require_rows, rows_in};
+use crate::checks::{require_rows, rows_in};
 use crate::grid::{GridOptions, Sizing};
 use crate::{Integer, PTX};
 

@@ -1,39 +1,10 @@
 //! A mixture of experts' calls, on the communicator's stream or on another.
 
-use symfuse_host::cudarc::driver::CudaStream;
-use symfuse_host::{Error, Output, Plain, Result, Stream};
+use symfuse_host::{Output, Plain, Result};
 use symfuse_kernels::Element;
 
 use crate::combine::Sums;
-use crate::{Moe, Received, Results, Routes, Tokens};
-
-/// One rank's [`Moe`] on another stream.
-#[derive(Clone, Copy, Debug)]
-pub struct MoeCalls<'a> {
-    pub(crate) moe: &'a Moe,
-    pub(crate) stream: Option<Stream<'a>>,
-}
-
-impl Moe {
-    /// The same calls on `stream`, in the order of all this rank's checked calls.
-    pub fn on<'a>(&'a self, stream: &'a CudaStream) -> MoeCalls<'a> {
-        self.on_stream(Some(Stream::Cudarc(stream)))
-    }
-
-    /// The same for a stream of any kind. `None` is the communicator's.
-    pub fn on_stream<'a>(&'a self, stream: Option<Stream<'a>>) -> MoeCalls<'a> {
-        MoeCalls { moe: self, stream }
-    }
-}
-
-impl MoeCalls<'_> {
-    /// Takes the place of a call that your own checks have refused, so that the peers do not pair theirs with this rank's
-    /// next. It passes `error` on. A receive needs none, and can be made again.
-    pub fn refuse(&self, error: Error) -> Error {
-        self.moe.channel.executor.refuse(self.stream);
-        error
-    }
-}
+use crate::{Moe, MoeCalls, Received, Results, Routes, Tokens};
 
 /// Gives [`Moe`] and [`MoeCalls`] the same methods.
 macro_rules! calls {

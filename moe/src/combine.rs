@@ -7,7 +7,8 @@ use symfuse_moe_kernels::give_back::Return;
 use symfuse_moe_kernels::slots;
 
 use crate::channel::{Way, launch};
-use crate::exchange::{Exchange, require_rows, rows_in};
+use crate::checks::{require_rows, rows_in};
+use crate::exchange::Exchange;
 use crate::{Layout, Moe, MoeCalls, Results, Routes};
 
 /// What the receiving half is given.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use symfuse_host::{Communicator, Result};
 use symfuse_kernels::ElementType;
@@ -11,6 +11,7 @@ use symfuse_moe_kernels::routes::Experts;
 use crate::channel::Channel;
 use crate::exchange::Exchange;
 use crate::grid::Sizing;
+use crate::in_flight::InFlight;
 use crate::inbox::Inbox;
 use crate::kernels::Kernels;
 use crate::{Layout, MoeOptions, Shape};
@@ -34,8 +35,7 @@ pub struct Moe {
     pub(crate) options: MoeOptions,
     pub(crate) inbox: Inbox,
     pub(crate) kernels: Kernels,
-    /// What has been sent and not yet received.
-    pub(crate) in_flight: Mutex<Option<Exchange>>,
+    in_flight: Mutex<InFlight>,
 }
 
 impl Moe {
@@ -98,6 +98,11 @@ impl Moe {
     /// The GPU memory that it holds on this rank, besides NCCL's.
     pub fn scratch_bytes(&self) -> usize {
         self.channel.bytes()
+    }
+
+    /// It is held for a whole call, so another thread's does not come between the test and the launches.
+    pub(crate) fn in_flight(&self) -> MutexGuard<'_, InFlight> {
+        self.in_flight.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn experts(&self) -> Experts {

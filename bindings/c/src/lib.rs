@@ -11,6 +11,7 @@ mod codes;
 mod comm;
 mod config;
 mod fields;
+mod handles;
 mod part;
 mod submission;
 

@@ -11,7 +11,8 @@ use crate::codes::{DataType, is_int64};
 use crate::comm::Comm;
 use crate::fields::{check_reserved, given, read_sized};
 use crate::group;
-use crate::part::{self, Handle, Part};
+use crate::handles::{self, Handle};
+use crate::part::Part;
 use crate::status::{Status, report};
 
 /// Start from SYMFUSE_INBOX_OPTIONS_INITIALIZER, and set `maxBytes`. All ranks pass the same.
@@ -69,7 +70,7 @@ impl Handle for InboxHandle {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symfuseInboxCreate(inbox: *mut Inbox, comm: Comm, options: *const InboxOptions) -> Status {
     // SAFETY: the header's contract.
-    report("symfuseInboxCreate", || unsafe { part::create(inbox, &[comm], InboxOptions::read(options)) })
+    report("symfuseInboxCreate", || unsafe { handles::create(inbox, &[comm], InboxOptions::read(options)) })
 }
 
 /// As symfuseMoeCreateAll.
@@ -82,7 +83,7 @@ pub unsafe extern "C" fn symfuseInboxCreateAll(
 ) -> Status {
     // SAFETY: the header's contract.
     report("symfuseInboxCreateAll", || unsafe {
-        part::create(inbox, part::all_ranks(comms, ranks)?, InboxOptions::read(options))
+        handles::create(inbox, handles::all_ranks(comms, ranks)?, InboxOptions::read(options))
     })
 }
 
@@ -90,14 +91,16 @@ pub unsafe extern "C" fn symfuseInboxCreateAll(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symfuseInboxDestroy(inbox: Inbox) -> Status {
     // SAFETY: the header's contract.
-    report("symfuseInboxDestroy", || unsafe { part::destroy(inbox) })
+    report("symfuseInboxDestroy", || unsafe { handles::destroy(inbox) })
 }
 
 /// The GPU memory that it holds on this rank, besides NCCL's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symfuseInboxGetScratchBytes(inbox: Inbox, bytes: *mut usize) -> Status {
     // SAFETY: the header's contract.
-    report("symfuseInboxGetScratchBytes", || unsafe { part::query(inbox, "bytes", bytes, |it| it.0.scratch_bytes()) })
+    report("symfuseInboxGetScratchBytes", || unsafe {
+        handles::query(inbox, "bytes", bytes, |it| it.0.scratch_bytes())
+    })
 }
 
 /// Sends rank i the next `sendCounts[i]` rows of `send`. `recv` gets the rows that were sent to this rank, one rank's
@@ -120,7 +123,7 @@ pub unsafe extern "C" fn symfuseAlltoAllv(
 ) -> Status {
     // SAFETY: the header's contract.
     report("symfuseAlltoAllv", || unsafe {
-        let (inbox, stream) = (part::value(inbox).inspect_err(group::spoil)?, Some(Stream::from_raw(stream)));
+        let (inbox, stream) = (handles::value(inbox).inspect_err(group::spoil)?, Some(Stream::from_raw(stream)));
         let (all_to_all, ranks) = (&inbox.0, inbox.1);
         let is_wide = group::keep_out("an all-to-all with counts").and_then(|()| is_int64("countType", count_type));
         let (send, recv) = (input::<u8>(send.cast(), send_rows, row_bytes), output(recv.cast(), recv_rows, row_bytes));

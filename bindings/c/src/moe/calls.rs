@@ -10,7 +10,7 @@ use super::arguments::{self, MoeRoutes, MoeRows, MoeTokens, width_or_hidden};
 use super::handle::Moe;
 use crate::codes::{DataType, element, with_element};
 use crate::status::{Status, report};
-use crate::{group, part};
+use crate::{group, handles};
 
 /// Whether the peers pair a call of theirs with this one, and so must hear of its refusal.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,7 +33,7 @@ unsafe fn run(
 ) -> Status {
     report(name, || {
         // SAFETY: the same contract.
-        let (moe, stream) = unsafe { (part::value(moe).inspect_err(group::spoil)?, Stream::from_raw(stream)) };
+        let (moe, stream) = unsafe { (handles::value(moe).inspect_err(group::spoil)?, Stream::from_raw(stream)) };
         let calls = moe.on_stream(Some(stream));
         let made = group::keep_out("a dispatch or a combine").and_then(|()| call(&moe, calls));
         made.map_err(|error| if role == Role::Sends { calls.refuse(error) } else { error })?

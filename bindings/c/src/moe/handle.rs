@@ -8,7 +8,8 @@ use symfuse_moe::{self as moe, Layout, Shape};
 use crate::codes::{DataType, element};
 use crate::comm::Comm;
 use crate::fields::{check_reserved, given, read_sized};
-use crate::part::{self, Handle, Part};
+use crate::handles::{self, Handle};
+use crate::part::Part;
 use crate::status::{Status, check_pointer, report};
 
 /// How a rank receives its rows.
@@ -103,7 +104,7 @@ impl Handle for MoeHandle {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symfuseMoeCreate(moe: *mut Moe, comm: Comm, options: *const MoeOptions) -> Status {
     // SAFETY: the header's contract.
-    report("symfuseMoeCreate", || unsafe { part::create(moe, &[comm], MoeOptions::read(options)) })
+    report("symfuseMoeCreate", || unsafe { handles::create(moe, &[comm], MoeOptions::read(options)) })
 }
 
 /// The same from one thread, for all `ranks` ranks in order. `moe` has room for a handle for each.
@@ -116,7 +117,7 @@ pub unsafe extern "C" fn symfuseMoeCreateAll(
 ) -> Status {
     // SAFETY: the header's contract.
     report("symfuseMoeCreateAll", || unsafe {
-        part::create(moe, part::all_ranks(comms, ranks)?, MoeOptions::read(options))
+        handles::create(moe, handles::all_ranks(comms, ranks)?, MoeOptions::read(options))
     })
 }
 
@@ -126,7 +127,7 @@ pub unsafe extern "C" fn symfuseMoeCreateAll(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symfuseMoeDestroy(moe: Moe) -> Status {
     // SAFETY: the header's contract.
-    report("symfuseMoeDestroy", || unsafe { part::destroy(moe) })
+    report("symfuseMoeDestroy", || unsafe { handles::destroy(moe) })
 }
 
 /// This rank has `count` experts from `first` on. Rank r of n has those from ceil(r * experts / n) on.
@@ -135,8 +136,8 @@ pub unsafe extern "C" fn symfuseMoeGetLocalExperts(moe: Moe, first: *mut usize, 
     // SAFETY: the header's contract.
     report("symfuseMoeGetLocalExperts", || unsafe {
         check_pointer("count", count)?;
-        part::query(moe, "first", first, |moe| moe.local_experts().start)?;
-        part::query(moe, "count", count, |moe| moe.local_experts().len())
+        handles::query(moe, "first", first, |moe| moe.local_experts().start)?;
+        handles::query(moe, "count", count, |moe| moe.local_experts().len())
     })
 }
 
@@ -144,12 +145,12 @@ pub unsafe extern "C" fn symfuseMoeGetLocalExperts(moe: Moe, first: *mut usize, 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symfuseMoeGetRows(moe: Moe, tokens: usize, rows: *mut usize) -> Status {
     // SAFETY: the header's contract.
-    report("symfuseMoeGetRows", || unsafe { part::query(moe, "rows", rows, |moe| moe.rows_for(tokens)) })
+    report("symfuseMoeGetRows", || unsafe { handles::query(moe, "rows", rows, |moe| moe.rows_for(tokens)) })
 }
 
 /// The GPU memory that it holds on this rank, besides NCCL's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symfuseMoeGetScratchBytes(moe: Moe, bytes: *mut usize) -> Status {
     // SAFETY: the header's contract.
-    report("symfuseMoeGetScratchBytes", || unsafe { part::query(moe, "bytes", bytes, moe::Moe::scratch_bytes) })
+    report("symfuseMoeGetScratchBytes", || unsafe { handles::query(moe, "bytes", bytes, moe::Moe::scratch_bytes) })
 }
