@@ -77,8 +77,8 @@ impl ExecutorOptions {
 ///   So do ranks in different executors' calls, unless one has [`checks_in_kernels`](ExecutorOptions::checks_in_kernels)
 ///   or goes [through NCCL](ExecutorOptions::through_nccl).
 /// - A rank's calls run in the order in which they are made or replayed, whatever their streams and graphs.
-/// - A call that fails sets every bit of its outputs, unless they are [spared](crate::Buffer::spared). One that is refused writes nothing: if all ranks' are refused
-///   they can go on, and otherwise the others fail and name this one.
+/// - A call that fails sets every bit of its outputs, unless they are [spared](crate::Buffer::spared). One that is
+///   refused writes nothing: if all ranks' are refused they can go on, and otherwise the others fail and name this one.
 pub struct Executor {
     pub(super) rank: Arc<Rank>,
     pub(super) options: ExecutorOptions,

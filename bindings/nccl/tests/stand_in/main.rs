@@ -222,7 +222,11 @@ fn our_failure_is_told_as_nccls_and_does_not_stop_its_calls() {
     let mut calls = preloaded("failure", &[]).calls;
     let told = calls.remove(3);
     assert!(told.starts_with("symfuse: CUDA") && told.contains("the stream is broken"), "{told}");
-    assert_eq!(calls, ["NCCL's last error", "status 1", "status 1", "status 1", "ncclSend on 100"]);
+    // The next call is refused, and a launch in its place tells the peers.
+    assert_eq!(
+        calls,
+        ["NCCL's last error", "status 1", "status 1", "symfuse_control on 100", "status 1", "ncclSend on 100"]
+    );
 }
 
 #[test]
