@@ -10,6 +10,8 @@
 //! | `2N + k` | the multimem arrivals | every rank, through the switch |
 //! | `3N + kn + j` | the last epoch that rank `j` arrived at | rank `j` |
 
+use core::cell::Cell;
+
 use crate::arch::{memory, thread, trace};
 use crate::coop::{Block, Coop};
 use crate::fault::{self, FaultKind, Timeout};
@@ -19,6 +21,7 @@ use crate::memory::switch;
 use crate::memory::team::Team;
 use crate::sync::call_check::{self, NOBODY};
 use crate::sync::deadline::await_count;
+use crate::sync::diagnosis::has_stayed;
 use crate::sync::handshake;
 use crate::sync::overlap::await_earlier_kernels;
 use crate::{abi, checks};
@@ -186,13 +189,16 @@ impl<C: Coop> LsaBarrier<C> {
                 handshake::send(comm, index, word, peer);
                 true
             };
+            let was_long = Cell::new(false);
             let have_come = !self.failed
                 && self.all_own_peers(send)
                 && self.all_own_peers(
                     #[inline(always)]
-                    |peer| handshake::receive(comm, index, word, peer),
+                    |peer| handshake::receive(comm, index, word, peer, &was_long),
                 );
-            !self.coop.sync_all(have_come)
+            // After a long wait for one peer, the others are looked at again.
+            !self.coop.sync_all(have_come && !was_long.get())
+                && !self.coop.sync_all(have_come && self.all_own_peers(|peer| has_stayed(comm, peer)))
         };
         DevComm(self.comm).order_aliases();
         if self.failed { Err(Timeout) } else { Ok(()) }

@@ -41,19 +41,29 @@ pub unsafe fn give_up(comm: &abi::DevComm, index: u32, missing: u32) {
     }
 }
 
-/// Follows a long wait that has ended well. A peer that came before may have given up since, and left its memory to its
-/// caller. This rank then fails too.
+/// Follows a signed launch's long wait that has ended well. A peer that came early may have given up since, and left its
+/// memory to its caller. This rank then fails too.
+#[inline(always)]
+pub unsafe fn has_stayed(comm: &abi::DevComm, peer: u32) -> bool {
+    // SAFETY: see the module's contract.
+    unsafe {
+        let has_left = failure_flag(comm, peer) != 0;
+        if has_left {
+            fault::raise_to(comm.fault_sink, FaultKind::PeerFailed, [comm.world_rank_of(peer).into(), 0]);
+        }
+        !has_left
+    }
+}
+
+/// The same for every peer and any launch, by one thread.
 #[inline(always)]
 pub unsafe fn have_all_stayed(comm: &abi::DevComm) -> bool {
     let mut peer = if is_signed(comm) { 0 } else { comm.resources.lsa_size };
     while peer < comm.resources.lsa_size {
         thread::keep_rolled();
-        // SAFETY: see the module's contract.
-        unsafe {
-            if failure_flag(comm, peer) != 0 {
-                fault::raise_to(comm.fault_sink, FaultKind::PeerFailed, [comm.world_rank_of(peer).into(), 0]);
-                return false;
-            }
+        // SAFETY: the same contract.
+        if !unsafe { has_stayed(comm, peer) } {
+            return false;
         }
         peer = thread::opaque_32(peer + 1);
     }

@@ -2,9 +2,11 @@
 //!
 //! The contract is that of the [call check](super::call_check).
 
+use core::cell::Cell;
+
 use super::call_check::{failure_flag, inbox, signed};
 use super::deadline::Deadline;
-use super::diagnosis::{give_up, have_all_stayed};
+use super::diagnosis::give_up;
 use crate::abi;
 use crate::arch::{memory, thread};
 
@@ -15,9 +17,15 @@ pub unsafe fn send(comm: &abi::DevComm, index: u32, [hash, epoch]: [u32; 2], pee
     unsafe { memory::store_word(inbox(comm, 1 + index, peer, comm.resources.lsa_rank), signed(hash, epoch)) }
 }
 
-/// Waits for the same handshake from `peer`, or reports why it does not come.
+/// Waits for the same handshake from `peer`, or reports why it does not come. It sets `was_long` if the wait lasted.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-pub unsafe fn receive(comm: &abi::DevComm, index: u32, [hash, epoch]: [u32; 2], peer: u32) -> bool {
+pub unsafe fn receive(
+    comm: &abi::DevComm,
+    index: u32,
+    [hash, epoch]: [u32; 2],
+    peer: u32,
+    was_long: &Cell<bool>,
+) -> bool {
     let (mut deadline, inbox) = (Deadline::default(), inbox(comm, 1 + index, comm.resources.lsa_rank, peer));
     // SAFETY: the inbox is in this rank's call check.
     unsafe {
@@ -29,6 +37,7 @@ pub unsafe fn receive(comm: &abi::DevComm, index: u32, [hash, epoch]: [u32; 2], 
                 return false;
             }
         }
-        !deadline.is_long() || have_all_stayed(comm)
     }
+    was_long.set(was_long.get() | deadline.is_long());
+    true
 }
