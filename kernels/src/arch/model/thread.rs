@@ -1,6 +1,7 @@
 //! A loom thread as a thread of a block.
 
 use std::cell::RefCell;
+use std::vec::Vec;
 
 use loom::sync::{Condvar, Mutex};
 
@@ -9,13 +10,14 @@ pub use crate::arch::cpu::thread::*;
 /// A block's barrier, which orders as the hardware's does.
 pub struct BlockState {
     threads: u32,
-    arrivals: Mutex<u32>,
+    /// Those of all rounds so far, in the order of arrival.
+    votes: Mutex<Vec<bool>>,
     all_here: Condvar,
 }
 
 impl BlockState {
     pub fn of(threads: u32) -> std::sync::Arc<Self> {
-        Self { threads, arrivals: Mutex::new(0), all_here: Condvar::new() }.into()
+        Self { threads, votes: Mutex::default(), all_here: Condvar::new() }.into()
     }
 }
 
@@ -49,21 +51,20 @@ pub fn grid_shape() -> [u32; 3] {
 }
 
 pub unsafe fn sync_block() {
-    let Some((block, _)) = place().filter(|(block, _)| block.threads > 1) else { return };
-    let mut arrivals = block.arrivals.lock().unwrap();
-    *arrivals += 1;
-    let full = arrivals.next_multiple_of(block.threads);
-    block.all_here.notify_all();
-    while *arrivals < full {
-        arrivals = block.all_here.wait(arrivals).unwrap();
-    }
+    // SAFETY: the same contract.
+    unsafe { vote_block(true) };
 }
 
 pub unsafe fn vote_block(vote: bool) -> bool {
-    assert!(vote, "no wait fails in a model");
-    // SAFETY: the same contract.
-    unsafe { sync_block() };
-    vote
+    let Some((block, _)) = place().filter(|(block, _)| block.threads > 1) else { return vote };
+    let (threads, mut votes) = (block.threads as usize, block.votes.lock().unwrap());
+    votes.push(vote);
+    let full = votes.len().next_multiple_of(threads);
+    block.all_here.notify_all();
+    while votes.len() < full {
+        votes = block.all_here.wait(votes).unwrap();
+    }
+    !votes[full - threads..full].contains(&false)
 }
 
 // A model's span is its whole block, and its warp has one lane.
