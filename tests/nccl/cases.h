@@ -27,6 +27,7 @@ void resetWithoutDestroy(Job& job);
 void abortStuckCall(Job& job);
 void missingRank(Job& job);
 void ranksThatDisagree(Job& job);
+void sharingChild(Job& job);
 
 // reproducible.cpp
 void reproducibleSums(Job& job);

@@ -69,16 +69,45 @@ void missingRank(Job& job) {
   abortAndStartAgain(job, world);
 }
 
-// It needs the library.
-void ranksThatDisagree(Job& job) {
-  Comm world = job.init(job.size);
-  Calls longer = {Call(world, AllReduce, 256)};
-  Call shorter(world, AllReduce, 252);
+static void disagree(Job& job, const Comm& comm) {
+  Calls longer = {Call(comm, AllReduce, 256)};
+  Call shorter(comm, AllReduce, 252);
   run(job, longer);
   run(job, {shorter});
   upload(job, longer);
   step("rank 0 gives another count");
-  job.call(world, [&](Rank& rank) { CHECK(enqueue(rank, rank.index == 0 ? longer[0] : shorter)); });
-  expectFailure(job, world, shorter, "disagree");
+  job.call(comm, [&](Rank& rank) { CHECK(enqueue(rank, rank.index == 0 ? longer[0] : shorter)); });
+  expectFailure(job, comm, shorter, "disagree");
+}
+
+// It needs the library.
+void ranksThatDisagree(Job& job) {
+  Comm world = job.init(job.size);
+  disagree(job, world);
   abortAndStartAgain(job, world);
+}
+
+// A child shares its parent's abort flag. Once that is set, NCCL's kernels no longer wait for a late rank.
+void sharingChild(Job& job) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.splitShare = 1;
+  Comm world = job.init(job.size, &config), child = firstRanks(job.size);
+  job.call(world, [&](Rank& rank) { CHECK(ncclCommSplit(world[rank], 0, rank.index, &child[rank], nullptr)); });
+  Calls calls = {Call(world, AllReduce, 1000, ncclInt32, ncclMax)};
+  run(job, calls);
+  run(job, {Call(child, AllReduce, 1000)});
+  if (hasLibrary()) disagree(job, child);
+  job.each(child, [&](Rank& rank) {
+    if ((ncclCommDestroy(child[rank]) == ncclSuccess) == hasLibrary()) fail("the destroy has the wrong status");
+  });
+
+  step("rank 0 is late for the parent");
+  upload(job, calls);
+  job.each(firstRanks(1), [](Rank& rank) {
+    CHECK(cudaLaunchHostFunc(rank.streams[OwnStream], [](void*) { std::this_thread::sleep_for(1s); }, nullptr));
+  });
+  launch(job, calls);
+  download(job, calls);
+  verify(job, calls);
+  job.destroy(world);
 }

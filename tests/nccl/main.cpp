@@ -37,6 +37,8 @@ int main(int argc, char** argv) {
       {"abort", {abortStuckCall, Driver::Threads}},
       {"timeout", {missingRank, Driver::Threads}},
       {"mismatch", {ranksThatDisagree, Driver::Threads}},
+      {"sharing", {sharingChild, Driver::Group}},
+      {"sharing_forked", {sharingChild, Driver::Processes}},
       {"reproducible", {reproducibleSums, Driver::Group, 64 * MiB}},
       {"refusal", {refusalWithoutPeerAccess, Driver::Group}},
   };

@@ -15,6 +15,7 @@ pub struct Settings {
 }
 
 static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(|| {
+    Options::new().check()?;
     Ok(Settings { is_reproducible: switch("SYMFUSE_REPRODUCIBLE")?, is_debug: switch("SYMFUSE_DEBUG")? })
 });
 
@@ -28,9 +29,10 @@ pub fn settings() -> Settings {
 }
 
 /// Like NCCL, it has no deadline by default.
-pub fn options(abort_switch: Arc<AtomicBool>) -> Options {
+pub fn options(abort_switch: Arc<AtomicBool>, shares_with_splits: bool) -> Options {
+    let is_shared = shares_with_splits || !matches!(&*variable("NCCL_COMM_SPLIT_SHARE_RESOURCES"), "" | "0");
     // SAFETY: we make only the collectives' raw calls.
-    let options = unsafe { Options::new().in_place_of_nccl(abort_switch) };
+    let options = unsafe { Options::new().in_place_of_nccl(abort_switch) }.shares_abort_flag(is_shared);
     if variable("SYMFUSE_TIMEOUT").is_empty() { options.timeout(Duration::MAX) } else { options }
 }
 

@@ -11,6 +11,8 @@ use crate::nccl::abi::{Handle, SUCCESS, Status};
 use crate::nccl::real::real;
 use crate::settings::tell;
 
+pub const CREATING: &str = "creating a communicator";
+
 struct LastError {
     text: CString,
     /// NCCL's last at that time. Ours is the later one for as long as that stays.

@@ -23,6 +23,7 @@ pub struct Options {
     pub(crate) is_fatal: bool,
     /// Set for a rank in place of NCCL.
     pub(crate) abort_switch: Option<Arc<AtomicBool>>,
+    pub(crate) shares_abort_flag: bool,
     pub(crate) checks_races: bool,
     seed: Option<u64>,
 }
@@ -36,6 +37,7 @@ impl Options {
             ranks_per_node: None,
             is_fatal: false,
             abort_switch: None,
+            shares_abort_flag: false,
             checks_races: true,
             seed: None,
         }
@@ -81,6 +83,21 @@ impl Options {
     /// The rank makes only checked calls, on raw buffers and streams.
     pub unsafe fn in_place_of_nccl(self, abort_switch: Arc<AtomicBool>) -> Self {
         Self { abort_switch: Some(abort_switch), ..self }
+    }
+
+    /// Says that a communicator [in place of NCCL](Self::in_place_of_nccl) was split under `splitShare`. Aborting it
+    /// would cut short the kernels of all that share with it, so the rank only ever destroys it.
+    pub fn shares_abort_flag(self, shares_abort_flag: bool) -> Self {
+        Self { shares_abort_flag, ..self }
+    }
+
+    /// Reads the environment's variables, as creating a rank on a GPU does.
+    ///
+    /// # Errors
+    ///
+    /// If one that applies cannot be read.
+    pub fn check(&self) -> Result<()> {
+        self.timeout_or(GPU_TIMEOUT).map(drop)
     }
 
     pub(crate) fn is_in_place_of_nccl(&self) -> bool {

@@ -11,7 +11,7 @@ use symfuse_host::Result;
 
 use crate::comm::Comm;
 use crate::lock::lock;
-use crate::nccl::abi::{Handle, UniqueId};
+use crate::nccl::abi::{Configured, Handle, UniqueId};
 
 /// What all ranks of a communicator pass alike.
 #[derive(PartialEq)]
@@ -54,8 +54,8 @@ impl Family {
         family
     }
 
-    pub fn new_rank(&self, max_blocks: Option<u32>) -> Arc<Comm> {
-        Comm::new(self.lineage, self.is_given_up.clone(), max_blocks)
+    pub fn new_rank(&self, config: Configured) -> Arc<Comm> {
+        Comm::new(self.lineage, self.is_given_up.clone(), config)
     }
 
     /// A later call with the same origin starts another.

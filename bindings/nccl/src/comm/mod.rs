@@ -1,6 +1,7 @@
 //! What symfuse adds to each of the program's communicators.
 
 pub mod family;
+pub mod outcome;
 pub mod set_up;
 pub mod tear_down;
 pub mod windows;
@@ -11,31 +12,19 @@ use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 
+use outcome::Outcome;
 use symfuse_collectives::Collectives;
 use symfuse_host::Communicator;
 use windows::Windows;
 
 use crate::lock::lock;
-use crate::nccl::abi::Handle;
+use crate::nccl::abi::{Configured, Handle};
 
 static COMMS: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
 
 pub struct Rank {
     pub collectives: Collectives,
     pub comm: Communicator,
-}
-
-/// How a communicator's set-up has ended, which is the same on all its ranks.
-pub struct Outcome {
-    pub ranks: Option<u32>,
-    pub rank: Result<Rank, LeftToNccl>,
-}
-
-#[derive(Clone)]
-pub struct LeftToNccl {
-    pub reason: String,
-    /// Whether `SYMFUSE_REPRODUCIBLE` leaves its reductions to NCCL too.
-    pub is_exempt: bool,
 }
 
 #[derive(Default)]
@@ -46,7 +35,7 @@ pub struct Comm {
     /// These two are its [family](crate::comm::family::Family)'s.
     pub lineage: u64,
     is_given_up: Arc<AtomicBool>,
-    pub max_blocks: Option<u32>,
+    pub config: Configured,
     pub splits: AtomicU32,
     pub outcome: OnceLock<Outcome>,
     /// Whether its set-up goes on in the background.
@@ -65,8 +54,8 @@ pub struct Comm {
 }
 
 impl Comm {
-    pub fn new(lineage: u64, is_given_up: Arc<AtomicBool>, max_blocks: Option<u32>) -> Arc<Self> {
-        Arc::new(Self { lineage, is_given_up, max_blocks, ..Self::default() })
+    pub fn new(lineage: u64, is_given_up: Arc<AtomicBool>, config: Configured) -> Arc<Self> {
+        Arc::new(Self { lineage, is_given_up, config, ..Self::default() })
     }
 
     pub fn find(handle: Handle) -> Option<Arc<Self>> {
@@ -103,6 +92,10 @@ impl Comm {
 
     pub fn ranks(&self) -> Option<u32> {
         self.outcome.get()?.ranks
+    }
+
+    pub fn check_set_up(&self) -> symfuse_host::Result<()> {
+        self.outcome.get().and_then(|outcome| outcome.failure.clone()).map_or(Ok(()), Err)
     }
 
     /// `None` until its set-up has ended, and if it is left to NCCL.

@@ -5,7 +5,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -13,15 +13,14 @@ use symfuse_collectives::{CollectiveOptions, Collectives};
 use symfuse_host::{Communicator, Error, Probe, Result, World};
 
 use crate::comm::family::{Family, Member};
-use crate::comm::{Comm, LeftToNccl, Outcome, Rank};
+use crate::comm::outcome::Outcome;
+use crate::comm::{Comm, Rank};
 use crate::lock::lock;
 use crate::nccl::abi::{Config, Handle, IN_PROGRESS, SUCCESS, Status, is_error};
 use crate::nccl::real::{self, real};
 use crate::settings::{self, settings, tell};
 
 const BETWEEN_POLLS: Duration = Duration::from_micros(200);
-const NO_KERNELS: &str = "its GPUs have no peer access, are older than sm_80, or NCCL's windows are off";
-const NOT_CREATED: &str = "its creation failed";
 
 /// A rank whose communicator NCCL has begun to create.
 pub struct Birth {
@@ -34,7 +33,7 @@ pub struct Birth {
 
 /// `status` is that of the call or the group that began them. It waits for those that NCCL has finished, and the others
 /// go on in the background.
-pub fn set_up_all(births: Vec<Birth>, status: Status) {
+pub fn set_up_all(births: Vec<Birth>, status: Status) -> Result<()> {
     // All start before the first is waited for, as they wait for each other.
     let mut awaited = Vec::new();
     for birth in births {
@@ -42,16 +41,18 @@ pub fn set_up_all(births: Vec<Birth>, status: Status) {
         // SAFETY: NCCL has just handed it out.
         let is_finished = status == SUCCESS && handle != 0 && unsafe { real::state(handle) } == SUCCESS;
         if is_error(status) {
-            birth.conclude(Outcome::left(None, NOT_CREATED, true));
+            birth.conclude(Outcome::not_created(None));
         } else if is_finished {
-            awaited.push(thread::spawn(move || birth.run()));
+            awaited.push((birth.comm.clone(), thread::spawn(move || birth.run())));
         } else {
             birth.comm.is_in_background.store(true, Ordering::Release);
             birth.parent.iter().for_each(|parent| lock(&parent.children).push(birth.comm.clone()));
             thread::spawn(move || birth.run());
         }
     }
-    awaited.into_iter().for_each(|thread| drop(thread.join()));
+    let (comms, threads): (Vec<_>, Vec<_>) = awaited.into_iter().unzip();
+    threads.into_iter().for_each(|thread| drop(thread.join()));
+    comms.iter().try_for_each(|comm| comm.check_set_up())
 }
 
 impl Birth {
@@ -59,18 +60,18 @@ impl Birth {
         // SAFETY: it is live, and the program waits for the set-up.
         let probe = |handle| real::inside(|| unsafe { Communicator::probe(handle as *mut c_void) });
         let Some(probed) = self.await_nccl().ok().and_then(|()| self.comm.unless_ended(probe)) else {
-            return self.conclude(Outcome::left(None, NOT_CREATED, true));
+            return self.conclude(Outcome::not_created(None));
         };
         self.family.close();
         let outcome = match probed {
-            Ok(Probe { size: 1, .. }) => Outcome::left(Some(1), "it has one rank", true),
+            Ok(Probe { size: 1, .. }) => Outcome::exempt(Some(1), "it has one rank"),
             Ok(Probe { spans_nodes: true, rank, size, .. }) => {
                 if rank == 0 && settings().is_reproducible {
                     tell(format_args!(
                         "SYMFUSE_REPRODUCIBLE does not cover a communicator of {size} ranks that spans nodes"
                     ));
                 }
-                Outcome::left(Some(size), "its ranks are in several nodes", true)
+                Outcome::exempt(Some(size), "its ranks are in several nodes")
             }
             Ok(Probe { device_api: false, size, .. }) => Outcome::failed(Some(size), &Error::NoDeviceApi),
             Ok(probe) => {
@@ -82,8 +83,9 @@ impl Birth {
                     thread::sleep(BETWEEN_POLLS);
                 }
                 // Unless its family has given up, it has its outcome already.
-                Outcome::left(Some(probe.size), NOT_CREATED, true)
+                Outcome::not_created(Some(probe.size))
             }
+            Err(error) if is_from_cuda_or_nccl(&error) => Outcome::failed_alone(None, &error),
             Err(error) => Outcome::failed(None, &error),
         };
         self.conclude(outcome);
@@ -163,14 +165,20 @@ fn ended() -> Error {
 
 /// Gives each of `members` its outcome.
 fn wrap(members: &[Member], are_all: bool, ranks: u32, family: &Family) {
-    let max_blocks = settings::max_blocks().or(members.iter().filter_map(|member| member.comm.max_blocks).min());
-    let host_options = settings::options(family.is_given_up.clone());
+    let configs = || members.iter().map(|member| member.comm.config);
+    let max_blocks = settings::max_blocks().or(configs().filter_map(|config| config.max_blocks).min());
+    let host_options = settings::options(family.is_given_up.clone(), configs().any(|config| config.shares_with_splits));
     let options = max_blocks.into_iter().fold(CollectiveOptions::new(), CollectiveOptions::max_blocks);
+    // Once the ranks have met, each tells the others of its failures.
+    let have_met = Arc::new(AtomicBool::new(are_all));
+    let meeting = have_met.clone();
     let set_up = move |comm: Communicator| {
+        meeting.store(true, Ordering::Relaxed);
         comm.begin_set_up("ncclCommInit")?.agree("SYMFUSE_REPRODUCIBLE", Ok(settings().is_reproducible.into()))?;
         Ok(Rank { collectives: Collectives::new(&comm, &options)?, comm })
     };
     let twins = members.iter().map(|member| Ok(member.twin.clone()? as *mut c_void)).collect::<Result<Vec<_>>>();
+    let has_twins = twins.is_ok();
     // SAFETY: the twins are ours to hand over.
     let wrapped = twins.and_then(|twins| unsafe {
         match are_all {
@@ -183,29 +191,21 @@ fn wrap(members: &[Member], are_all: bool, ranks: u32, family: &Family) {
             // A later load would wait for the GPU, where the program may have a receive that waits for this very call.
             // If it fails here, it fails again in the call that needs it.
             let _ = rank.collectives.load_usual();
-            Outcome { ranks: Some(ranks), rank: Ok(rank) }
+            Outcome::served(ranks, rank)
         })),
-        Err(error) => Vec::from_iter(members.iter().map(|_| Outcome::failed(Some(ranks), &error))),
+        Err(error) => {
+            let is_unknown_to_peers = matches!(error, Error::RanksLate { .. })
+                || (!have_met.load(Ordering::Relaxed) && (!has_twins || is_from_cuda_or_nccl(&error)));
+            let failed = if is_unknown_to_peers { Outcome::failed_alone } else { Outcome::failed };
+            Vec::from_iter(members.iter().map(|_| failed(Some(ranks), &error)))
+        }
     };
     for (Member { comm, .. }, outcome) in members.iter().zip(outcomes) {
         let _ = comm.outcome.set(outcome);
     }
 }
 
-impl Outcome {
-    fn left(ranks: Option<u32>, reason: &str, is_exempt: bool) -> Self {
-        Self { ranks, rank: Err(LeftToNccl { reason: reason.to_owned(), is_exempt }) }
-    }
-
-    /// It is told, unless there is nothing to mend.
-    fn failed(ranks: Option<u32>, error: &Error) -> Self {
-        match error {
-            Error::NoDeviceApi => Self::left(ranks, NO_KERNELS, false),
-            Error::Aborted { .. } => Self::left(ranks, NOT_CREATED, true),
-            _ => {
-                tell(format_args!("a communicator is left to NCCL: {error}"));
-                Self::left(ranks, &error.to_string(), false)
-            }
-        }
-    }
+/// Any other error before the ranks meet, such as a version that is too old, is the whole node's.
+fn is_from_cuda_or_nccl(error: &Error) -> bool {
+    matches!(error, Error::Cuda { .. } | Error::Nccl { .. })
 }

@@ -9,7 +9,7 @@ use crate::comm::Comm;
 use crate::comm::family::{Family, Origin};
 use crate::comm::set_up::Birth;
 use crate::exports::group::{self, Sequel};
-use crate::nccl::abi::{Config, Handle, Opaque, Status, UniqueId, export, is_error};
+use crate::nccl::abi::{Config, Configured, Handle, Opaque, Status, UniqueId, export, is_error};
 use crate::nccl::real::real;
 use crate::{settings, status};
 
@@ -72,13 +72,13 @@ unsafe fn create(
         return call(new);
     }
     if let Err(error) = settings::check() {
-        return status::fail("creating a communicator", &error);
+        return status::fail(status::CREATING, &error);
     }
-    let inherited = parent.as_ref().and_then(|parent| parent.max_blocks);
+    let inherited = parent.as_ref().map(|parent| parent.config).unwrap_or_default();
     // SAFETY: see the crate's contract.
-    let max_blocks = if config.is_null() { inherited } else { unsafe { Config::max_blocks(config) } };
+    let config = if config.is_null() { inherited } else { unsafe { Config::read(config) } };
     let family = Family::join(origin, 1);
-    let comm = family.new_rank(max_blocks);
+    let comm = family.new_rank(config);
     let status = call(comm.handle.as_ptr());
     let handle = comm.handle();
     // SAFETY: see the crate's contract.
@@ -92,7 +92,7 @@ unsafe fn create(
 
 unsafe fn init_all(new: *mut Handle, ranks: c_int, devices: Opaque) -> Status {
     if let Err(error) = settings::check() {
-        return status::fail("creating a communicator", &error);
+        return status::fail(status::CREATING, &error);
     }
     // SAFETY: see the crate's contract.
     let status = unsafe { real!(ncclCommInitAll(new, ranks, devices)) };
@@ -102,7 +102,7 @@ unsafe fn init_all(new: *mut Handle, ranks: c_int, devices: Opaque) -> Status {
     let family = Family::join(None, ranks.unsigned_abs());
     // SAFETY: NCCL has written that many.
     let births = unsafe { slice::from_raw_parts(new, ranks as usize) }.iter().map(|&handle| {
-        let comm = family.new_rank(None);
+        let comm = family.new_rank(Configured::default());
         comm.handle.store(handle, Ordering::Release);
         comm.register();
         Sequel::SetUp(Birth { comm, parent: None, family: family.clone(), answer: None })

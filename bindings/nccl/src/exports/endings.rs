@@ -9,7 +9,7 @@ use crate::exports::group::{self, Sequel};
 use crate::lock::lock;
 use crate::nccl::abi::{Handle, IN_PROGRESS, SUCCESS, Status, export, is_error};
 use crate::nccl::real::{self, real};
-use crate::status::{last_error, report};
+use crate::status::{CREATING, last_error, report};
 
 export! {
     fn ncclCommGetAsyncError(comm: Handle, state: *mut Status) -> Status = async_error(comm, state);
@@ -38,7 +38,10 @@ unsafe fn async_error(handle: Handle, state: *mut Status) -> Status {
         let status = real!(ncclCommGetAsyncError(handle, state));
         if let Some(comm) = comm.filter(|comm| status == SUCCESS && *state == SUCCESS && !comm.is_stopped()) {
             drop(comm.settled_windows());
-            state.write(report("a collective has failed", comm.rank().map_or(Ok(()), |rank| rank.comm.check())));
+            state.write(match comm.rank() {
+                Some(rank) => report("a collective has failed", rank.comm.check()),
+                None => report(CREATING, comm.check_set_up()),
+            });
         }
         status
     }

@@ -19,7 +19,7 @@ use crate::lock::lock;
 use crate::nccl::abi::{Handle, Opaque, RawStream, SUCCESS, Status, export, is_error};
 use crate::nccl::call::Call;
 use crate::nccl::real::real;
-use crate::status::report;
+use crate::status::{CREATING, fail, report};
 
 pub struct Taken {
     pub comm: Arc<Comm>,
@@ -85,16 +85,16 @@ pub fn note(comm: Handle, stream: RawStream, status: Status) -> Status {
     status
 }
 
-/// Runs `sequels` now, or at the end of an open group, and passes the `status` of their call on.
+/// Runs `sequels` now, or at the end of an open group, and passes the `status` of their call on unless they fail.
 pub fn follow_with(sequels: impl IntoIterator<Item = Sequel>, status: Status) -> Status {
-    match is_open() {
-        true => with_open(|open| open.sequels.extend(sequels)),
-        false => run_sequels(sequels, status),
+    if !is_open() {
+        return run_sequels(sequels, status);
     }
+    with_open(|open| open.sequels.extend(sequels));
     status
 }
 
-fn run_sequels(sequels: impl IntoIterator<Item = Sequel>, status: Status) {
+fn run_sequels(sequels: impl IntoIterator<Item = Sequel>, status: Status) -> Status {
     let (mut births, mut ended) = (Vec::new(), Vec::new());
     for sequel in sequels {
         match sequel {
@@ -111,7 +111,7 @@ fn run_sequels(sequels: impl IntoIterator<Item = Sequel>, status: Status) {
     if !ended.is_empty() {
         tear_down_all(ended);
     }
-    set_up_all(births, status);
+    set_up_all(births, status).map_or_else(|error| fail(CREATING, &error), |()| status)
 }
 
 /// A group that is only simulated goes to NCCL whole.
@@ -135,8 +135,8 @@ unsafe fn end(is_run: bool, nccls_end: impl FnOnce() -> Status) -> Status {
     let ours = error.unwrap_or_else(|| report("ncclGroupEnd", enqueued.and(join())));
     // A teardown waits until nothing else holds its communicator.
     drop(taken);
-    run_sequels(sequels, nccls);
-    if is_error(nccls) || ours == SUCCESS { nccls } else { ours }
+    let status = run_sequels(sequels, nccls);
+    if is_error(status) || ours == SUCCESS { status } else { ours }
 }
 
 unsafe fn enqueue(taken: &[Taken]) -> Result<()> {

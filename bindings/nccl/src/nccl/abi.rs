@@ -1,6 +1,7 @@
 //! NCCL's C types and codes.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::mem::offset_of;
 use std::ptr;
 
 /// `ncclResult_t`
@@ -24,7 +25,7 @@ pub fn is_error(status: Status) -> bool {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UniqueId([u8; 128]);
 
-/// The start of an `ncclConfig_t`, which is all of 2.17's.
+/// The start of an `ncclConfig_t`, which is all of 2.18's.
 #[repr(C)]
 pub struct Config {
     size: usize,
@@ -35,6 +36,7 @@ pub struct Config {
     min_blocks: c_int,
     max_blocks: c_int,
     net_name: *const c_char,
+    split_share: c_int,
 }
 
 impl Config {
@@ -42,21 +44,33 @@ impl Config {
     pub const SMALLEST: Self = Self {
         size: size_of::<Self>(),
         magic: 0xcafe_beef,
-        version: 21700,
+        version: 21800,
         blocking: 1,
         cluster_size: c_int::MIN,
         min_blocks: 1,
         max_blocks: 1,
         net_name: ptr::null(),
+        split_share: 0,
     };
 
-    /// Its `maxCTAs`, if that is set. `config` is not null.
-    pub unsafe fn max_blocks(config: *const Self) -> Option<u32> {
+    /// `config` is not null.
+    pub unsafe fn read(config: *const Self) -> Configured {
         // SAFETY: a config has as many bytes as its first field says.
-        let is_there = unsafe { config.cast::<usize>().read() } >= size_of::<Self>();
-        // SAFETY: as above.
-        is_there.then(|| unsafe { (*config).max_blocks }).and_then(|blocks| blocks.try_into().ok())
+        let field = |offset: usize| unsafe {
+            (offset < config.cast::<usize>().read()).then(|| config.byte_add(offset).cast::<c_int>().read())
+        };
+        Configured {
+            max_blocks: field(offset_of!(Self, max_blocks)).and_then(|blocks| blocks.try_into().ok()),
+            shares_with_splits: field(offset_of!(Self, split_share)) == Some(1),
+        }
     }
+}
+
+/// What a config says that matters here.
+#[derive(Clone, Copy, Default)]
+pub struct Configured {
+    pub max_blocks: Option<u32>,
+    pub shares_with_splits: bool,
 }
 
 /// What an exported function returns.

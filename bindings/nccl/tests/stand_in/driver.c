@@ -25,7 +25,7 @@ DOES_NOTHING(cuFuncSetAttribute) DOES_NOTHING(cuMemRetainAllocationHandle)
 GIVES(cuDriverGetVersion, int, 13000) GIVES(cuDeviceGetCount, int, 4) GIVES(cuDeviceGet, int, (int)argument)
 GIVES(cuDeviceTotalMem_v2, size_t, 1ul << 36) GIVES(cuFuncGetAttribute, int, 512) GIVES(cuCtxGetLimit, size_t, 1024)
 GIVES(cuDevicePrimaryCtxRetain, intptr_t, (int)argument + 1) GIVES(cuCtxGetCurrent, intptr_t, current)
-GIVES(cuStreamCreate, intptr_t, 16) GIVES(cuEventCreate, void*, calloc(1, sizeof(intptr_t)))
+GIVES(cuEventCreate, void*, calloc(1, sizeof(intptr_t)))
 GIVES(cuMemAlloc_v2, void*, calloc(1, argument)) GIVES(cuOccupancyMaxActiveBlocksPerMultiprocessor, int, 1)
 COPIES(cuMemcpyHtoDAsync_v2) COPIES(cuMemcpyDtoHAsync_v2)
 
@@ -35,6 +35,7 @@ int cuGetErrorName(int status, const char** text) { return *text = "BROKEN", 0; 
 int cuGetErrorString(int status, const char** text) { return *text = "the stream is broken", 0; }
 int cuMemGetInfo_v2(size_t* free, size_t* all) { return *free = *all = setting("FREE", 1 << 30), 0; }
 int cuMemGetAddressRange_v2(char** base, size_t* bytes, char* address) { return *base = address, *bytes = 1 << 30, 0; }
+int cuStreamCreate(intptr_t* stream) { return *stream = 16, setting("NO_STREAM", 0) ? 2 : 0; }
 int cuStreamGetCtx(intptr_t stream, intptr_t* context) { return *context = current, 0; }
 int cuStreamIsCapturing(intptr_t stream, int* status) { return *status = 0, 0; }
 int cuModuleGetFunction(char** function, intptr_t module, char* name) { return *function = strdup(name), 0; }

@@ -135,7 +135,7 @@ fn a_communicator_that_it_cannot_serve_is_left_to_nccl() {
         (("NCCL", "22705"), "2.27.5 is loaded", true),
         (("FREE", "1000"), "cannot allocate", true),
         (("SYMFUSE_TUNING", "no such file"), "`no such file` of SYMFUSE_TUNING", true),
-        (("SYMFUSE_TIMEOUT", "soon"), "SYMFUSE_TIMEOUT is `soon`", true),
+        (("NO_STREAM", "1"), "CUDA", true),
     ] {
         let Run { calls, stderr } = preloaded("one_call", &[variable, DEBUG]);
         // No twin is left over.
@@ -146,9 +146,35 @@ fn a_communicator_that_it_cannot_serve_is_left_to_nccl() {
 }
 
 #[test]
-fn a_switch_that_is_neither_on_nor_off_is_refused() {
-    let Run { calls, stderr } = preloaded("creation", &[("SYMFUSE_REPRODUCIBLE", "maybe")]);
-    assert!(calls == ["status 4"] && stderr.contains("SYMFUSE_REPRODUCIBLE is `maybe`; set it to 1 or 0"));
+fn a_failure_that_the_peers_cannot_know_of_fails_the_creation() {
+    for (variable, status, words) in
+        [("NO_TWIN", "status 5", "ncclCommSplit failed"), ("NO_STREAM", "status 1", "CUDA")]
+    {
+        let Run { mut calls, stderr } = preloaded("lone_rank", &[(variable, "1")]);
+        calls.retain(|call| call != "abort a twin");
+        assert_eq!(calls, [status; 3]);
+        assert!(stderr.starts_with(&format!("symfuse: creating a communicator: {words}")), "{stderr}");
+    }
+}
+
+#[test]
+fn a_twin_that_shares_the_programs_abort_flag_is_never_aborted() {
+    let endings = |variables: &[(&str, &str)]| {
+        let calls = preloaded("shared_splits", variables).calls;
+        Vec::from_iter(calls.iter().filter_map(|call| call.strip_suffix(" a twin")).map(str::to_owned))
+    };
+    assert_eq!(endings(&[]), ["abort"; 2]);
+    assert_eq!(endings(&[("SPLIT_SHARE", "1")]), ["destroy"; 2]);
+    assert_eq!(endings(&[("NCCL_COMM_SPLIT_SHARE_RESOURCES", "1")]), ["destroy"; 2]);
+    assert_eq!(endings(&[("SPLIT_SHARE", "1"), ("NO_STREAM", "1")]), ["destroy"; 4]);
+}
+
+#[test]
+fn a_variable_that_cannot_be_read_is_refused() {
+    for (name, mend) in [("SYMFUSE_REPRODUCIBLE", "set it to 1 or 0"), ("SYMFUSE_TIMEOUT", "give seconds")] {
+        let Run { calls, stderr } = preloaded("creation", &[(name, "maybe")]);
+        assert!(calls == ["status 4"] && stderr.contains(&format!("{name} is `maybe`; {mend}")));
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 /* A stand-in for NCCL, with two ranks on a GPU each. It prints the calls that it runs for the program.
  *
  * NCCL is its version code, NODE the ranks in a node, and PEERS whether they can reach each other.
+ * With NO_TWIN, a split that has a config fails.
  */
 
 #include <pthread.h>
@@ -91,6 +92,7 @@ int ncclCommInitRankConfig(Comm* comm, int ranks, Id id, int rank, Config* confi
 }
 
 int ncclCommSplit(Comm comm, int colour, int key, Comm* answer, Config* config) {
+  if (config && setting("NO_TWIN", 0)) return systemError;
   Comm child = colour < 0 ? 0 : create(comm->rank, config ? config->blocking : comm->isBlocking);
   if (child) child->isTwin = config && config->maxBlocks == 1;
   *answer = comm->isBlocking ? child : 0;

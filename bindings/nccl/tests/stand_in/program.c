@@ -151,6 +151,25 @@ static void processes(void) {
   wait(0);
 }
 
+/* Its peer would be in another process. */
+static void lone_rank(void) {
+  check(ncclCommInitRank(comms, 2, id, 0));
+  ncclGroupStart(), check(ncclCommInitRank(comms, 2, id, 0)), check(ncclGroupEnd());
+  ncclCommInitRankConfig(comms, 2, id, 0, &nonBlocking), await(comms[0]), check(stateOf(comms[0]));
+}
+
+/* The split inherits its parent's config. */
+static void shared_splits(void) {
+  Config config = {sizeof(Config), .blocking = 1, .maxBlocks = -1, .splitShare = setting("SPLIT_SHARE", 0)};
+  Comm parts[2];
+  ncclGroupStart();
+  for (int rank = 0; rank < 2; rank++) check(ncclCommInitRankConfig(comms + rank, 2, id, rank, &config));
+  check(ncclGroupEnd()), ncclGroupStart();
+  for (int rank = 0; rank < 2; rank++) check(ncclCommSplit(comms[rank], 0, 0, parts + rank, 0));
+  check(ncclGroupEnd()), allReduce(parts[0], brokenStream);
+  for (int rank = 0; rank < 2; rank++) ncclCommDestroy(parts[rank]);
+}
+
 static void failure(void) {
   start(), say("%s", ncclGetLastError(0));
   allReduce(comms[0], brokenStream), check(stateOf(comms[0])), check(stateOf(comms[1]));
@@ -181,6 +200,6 @@ int main(int count, char** arguments) {
 #define CASE(name) if (!strcmp(arguments[1], #name)) return name(), 0;
   CASE(collectives) CASE(choices) CASE(one_call) CASE(large_call) CASE(windows) CASE(groups) CASE(streams) CASE(idle_groups)
   CASE(non_blocking) CASE(missing_peer) CASE(processes) CASE(failure) CASE(aborts) CASE(shrink) CASE(forwarded)
-  CASE(dead_peer) CASE(finalize) CASE(creation) CASE(version)
+  CASE(dead_peer) CASE(finalize) CASE(creation) CASE(version) CASE(lone_rank) CASE(shared_splits)
   return 1;
 }

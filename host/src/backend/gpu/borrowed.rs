@@ -26,11 +26,20 @@ impl Gpu {
     /// The handles are communicators of the process's NCCL, and outlive the result.
     pub unsafe fn borrow(handles: &[*mut c_void], are_all: bool, options: &Options) -> Result<Vec<Self>> {
         let nccl = Nccl::of_the_process()?;
-        // SAFETY: the same contract. After a failure no rank is left to end what was handed over.
-        unsafe {
-            Self::borrow_from(nccl, handles, are_all, options)
-                .inspect_err(|_| _ = options.is_in_place_of_nccl().then(|| Handles::of(handles).abort(nccl)))
+        // SAFETY: the same contract.
+        let gpus = unsafe { Self::borrow_from(nccl, handles, are_all, options) };
+        if gpus.is_err() && options.is_in_place_of_nccl() {
+            // SAFETY: no rank is left to use what was handed over, or to end it.
+            let _ = unsafe {
+                match (are_all, options.shares_abort_flag) {
+                    (true, _) => Handles::of(handles).destroy(nccl),
+                    (false, false) => Handles::of(handles).abort(nccl),
+                    // A destroy would wait for ranks that wait for this one.
+                    (false, true) => Ok(()),
+                }
+            };
         }
+        gpus
     }
 
     unsafe fn borrow_from(

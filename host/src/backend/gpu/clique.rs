@@ -66,9 +66,10 @@ impl Drop for Clique {
         }
         self.members.iter().for_each(Member::release_retired);
         let connections: Vec<_> = self.members.iter().map(|member| member.connection.clone()).collect();
+        let is_sound = states.iter().all(Result::is_ok) && connections.iter().all(|one| one.ended.get().is_none());
         let closing = if connections.iter().any(|one| one.is_revoked.load(Ordering::Relaxed)) {
             Closing::RevokeAndAbort
-        } else if states.iter().all(Result::is_ok) && connections.iter().all(|one| one.ended.get().is_none()) {
+        } else if is_sound || connections.iter().any(|one| one.shares_abort_flag) {
             Closing::Destroy
         } else {
             Closing::Abort

@@ -23,6 +23,8 @@ pub(super) struct Connection {
     /// Why it takes no more calls.
     pub ended: Arc<OnceLock<Error>>,
     is_abandoned: Arc<AtomicBool>,
+    /// If so, only the program's own abort ends NCCL's kernels.
+    pub shares_abort_flag: bool,
     /// Whether NCCL's kernels may be in a graph.
     pub is_captured: AtomicBool,
     pub is_revoked: AtomicBool,
@@ -39,13 +41,14 @@ pub(super) enum Closing {
 }
 
 impl Connection {
-    pub fn new(comm: Comm, context: Arc<CudaContext>) -> Arc<Self> {
+    pub fn new(comm: Comm, context: Arc<CudaContext>, shares_abort_flag: bool) -> Arc<Self> {
         Arc::new(Self {
             nccl: comm.nccl,
             context,
             with_kernels: Mutex::new(comm.with_kernels()),
             ended: comm.loan.as_ref().map(|loan| loan.given_up.clone()).unwrap_or_default(),
             is_abandoned: comm.loan.as_ref().map(|loan| loan.is_abandoned.clone()).unwrap_or_default(),
+            shares_abort_flag,
             comm: Mutex::new(comm),
             is_captured: AtomicBool::new(false),
             is_revoked: AtomicBool::new(false),
@@ -83,7 +86,7 @@ impl Connection {
 
     /// Ends NCCL's kernels, and its wait to connect the ranks. It returns at once.
     pub fn stop(self: &Arc<Self>, cause: Error) {
-        if self.ended.set(cause).is_ok() {
+        if self.ended.set(cause).is_ok() && !self.shares_abort_flag {
             let (own, unfinished) = (self.clone(), Unfinished::new());
             let _ = spawn("symfuse stop", move || drop((own.end_kernels(), own, unfinished)));
         }

@@ -69,7 +69,7 @@ impl Member {
         let sink = FaultSink { failed: 0, flags: WATCHED | if is_fatal { FATAL } else { 0 }, record };
         Ok(Self {
             is_borrowed: comm.loan.is_some() && !options.is_in_place_of_nccl(),
-            connection: Connection::new(comm, context.clone()),
+            connection: Connection::new(comm, context.clone(), options.shares_abort_flag),
             world_size: world.size(),
             state: Allocation::on_device(&stream, RankState { sink, ..bytemuck::Zeroable::zeroed() })?,
             order: Mutex::new(Order::new(stream)?),

@@ -52,7 +52,7 @@ impl Gpu {
     }
 
     pub fn open_all(devices: &[usize], options: &Options) -> Result<Vec<Self>> {
-        options.timeout_or(GPU_TIMEOUT).and(driver_version())?;
+        options.check().and(driver_version())?;
         let _context = Entered::anywhere()?;
         let gpus = devices.iter().map(|&device| driver::open(device)).collect::<Result<Vec<_>>>()?;
         let nccl = Nccl::load(options)?;
