@@ -29,6 +29,7 @@ pub fn register(suite: &mut Suite) {
         a_rank_that_leaves_fails_the_communicator,
         a_rank_that_never_joins_is_an_error,
         a_killed_rank_is_named,
+        a_failure_reaches_another_executors_peers,
         a_panic_in_a_span_does_not_hang,
         disabled_windows_are_an_error,
         a_launchers_processes_do_every_operation,
@@ -41,6 +42,7 @@ pub fn play_child() -> Option<ExitCode> {
     let outcome = match env::var(ROLE).ok()?.as_str() {
         "second" => read_id().and_then(|id| join_and_sum(id, 1)),
         "leaver" => read_id().and_then(|id| join_and_part(id, 1)),
+        "astray" => read_id().and_then(|id| fail_apart(id, 1)),
         "victim" => read_id().and_then(work_until_killed),
         "span" => panic_while_a_span_waits(),
         "launched" => launched(),
@@ -156,6 +158,25 @@ pub fn a_killed_rank_is_named(target: Target) -> Outcome {
         data.read()
     })?;
     assert_eq!(sums, [[8]; 2]);
+    Ok(())
+}
+
+fn a_failure_reaches_another_executors_peers(target: Target) -> Outcome {
+    with_second_rank(target, "astray", fail_apart)
+}
+
+/// Rank 1 times out in a call of its own, long before rank 0 would. No watchdog sees both.
+fn fail_apart(id: UniqueId, rank: u32) -> Outcome {
+    let options = Options::new().timeout(if rank == 1 { JOINING } else { JOINING * 4 });
+    let comm = Communicator::join(id, rank, 2, device_of(rank as usize)?, &options)?;
+    let [own, shared] = [(); 2].map(|()| Collectives::new(&comm, &CollectiveOptions::new()));
+    let (own, shared, mut data) = (own?, shared?, comm.alloc::<f32>(8)?);
+    let mut sum = |on: &Collectives| on.all_reduce_in_place(&mut data, Sum).and(comm.synchronize());
+    sum(&own).and(sum(&shared))?;
+    if rank == 1 {
+        assert_error(sum(&own), &["rank 0 did not reach"]);
+    }
+    assert_error(sum(&shared), &[if rank == 1 { "rank 0 did not reach" } else { "rank 1 has failed" }]);
     Ok(())
 }
 
