@@ -147,7 +147,7 @@ fn rust_and_cpp_share_a_barrier(target: Target) -> Outcome {
 
 /// sm_80 converts fp8 and compares narrow integers in software. The data has every pair of bytes.
 fn sm_80_code_gives_the_same_bits(target: Target) -> Outcome {
-    let sm_80 = PTX.only("sm_80").unwrap();
+    let sm_80 = PTX.only("sm_80").ok_or(Stop::Skipped("SYMFUSE_ARCHS has left sm_80 out".to_owned()))?;
     let kernels = {
         use {ElementType::*, ReduceOp::*};
         let fp8 = [(Sum, E4m3), (Sum, E5m2), (Product, E4m3), (Product, E5m2), (Max, E4m3), (Min, E5m2)];
