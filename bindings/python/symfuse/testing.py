@@ -51,6 +51,9 @@ def share_gpu(ranks: int, function: Callable[[dist.ProcessGroup], T], *, reserve
     Each rank has a stream of its own, for which PyTorch's allocator has taken `reserved_bytes` beforehand.
     """
     store, device = HashStore(), torch.device("cuda", torch.cuda.current_device())
+    # The first call ranks the attention back ends, with no lock. A rank that came in between would warm up another one
+    # than it later uses, and load that while its peers' kernels wait.
+    torch.nn.functional.scaled_dot_product_attention(*torch.zeros(3, 1, 1, 1, 8, device=device))
     streams = [torch.cuda.Stream(device) for _ in range(ranks)]
     for stream in streams:
         with torch.cuda.stream(stream):
