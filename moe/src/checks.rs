@@ -5,8 +5,8 @@ use symfuse_host::{Result, Side, require};
 use symfuse_kernels::ElementType;
 use symfuse_moe_kernels::routes::{Integers, Routes};
 
-use crate::exchange::Exchange;
-use crate::inbox::slot_bytes;
+use crate::moe::exchange::Exchange;
+use crate::moe::inbox::slot_bytes;
 use crate::{Layout, Moe};
 
 /// Refuses a buffer that is not `rows` rows of `width`.
@@ -75,10 +75,10 @@ impl Moe {
         let (experts, rank) = (self.experts(), self.channel.rank);
         let tokens = rows_in(ids.name, ids.len, experts.top_k.into(), "`top_k`")?;
         let limits = [
-            (Some(self.options.shape.max_tokens as u32), "`max_tokens` allows", "raise that"),
-            (capacity, "the rows have room for from each rank", "pass more rows"),
+            (self.options.shape.max_tokens as u32, "`max_tokens` allows", "raise that"),
+            (capacity.unwrap_or(u32::MAX), "the rows have room for from each rank", "pass more rows"),
         ];
-        for (limit, what, mend) in limits.map(|(limit, what, mend)| (limit.unwrap_or(u32::MAX), what, mend)) {
+        for (limit, what, mend) in limits {
             require!(
                 tokens <= limit.into(),
                 "rank {rank} has {tokens} tokens, so token {limit} is beyond the {limit} that {what}; {mend}, or split the batch"

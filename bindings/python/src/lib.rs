@@ -3,21 +3,14 @@
 //! It knows nothing of PyTorch, and takes tensors as addresses. The contract of every call that does: each is memory of
 //! its length and of the rank's device, which the caller orders with its other users by the call's stream.
 
-mod all_to_all;
-mod collectives;
-mod elements;
+mod calls;
 mod error;
-mod kernel;
 mod library;
 mod lock;
-mod moe;
-mod norm;
+mod memory;
 mod parts;
-mod pool;
 mod rank;
-mod spans;
 mod state;
-mod windows;
 mod world;
 
 #[pyo3::pymodule]
@@ -26,9 +19,9 @@ mod _native {
     use crate::{
         error::Error,
         library::{Library, build},
-        pool::Pool,
+        memory::pool::Pool,
+        memory::windows::Window,
         rank::Rank,
-        windows::Window,
         world::{Settings, World, check_nccl, prepare_shared_gpu, unique_id},
     };
 

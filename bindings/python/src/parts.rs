@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use symfuse_host::{Error, Result, Stream};
 use symfuse_moe::{AllToAll, Moe};
 
-use crate::kernel::Kernel;
+use crate::calls::kernel::Kernel;
 use crate::lock::lock;
 
 #[derive(Clone)]

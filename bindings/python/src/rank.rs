@@ -7,18 +7,18 @@ use pyo3::prelude::*;
 use symfuse_host::{Error, Result};
 use symfuse_moe::Moe;
 
-use crate::all_to_all::{self, Exchange};
-use crate::collectives::Request;
+use crate::calls::all_to_all::{self, Exchange};
+use crate::calls::collectives::Request;
+use crate::calls::kernel::{Arguments, Kernel, LoadOptions, Shape};
+use crate::calls::moe::{Combine, CombineSpans, Dispatch, DispatchSpans, MoeSettings};
+use crate::calls::norm::{Norm, Spans};
+use crate::calls::spans::Span;
 use crate::error::detached;
-use crate::kernel::{Arguments, Kernel, LoadOptions, Shape};
 use crate::library::Library;
 use crate::lock::lock;
-use crate::moe::{Combine, CombineSpans, Dispatch, DispatchSpans, MoeSettings};
-use crate::norm::{Norm, Spans};
+use crate::memory::windows::Window;
 use crate::parts::{Part, Parts, missing};
-use crate::spans::Span;
 use crate::state::State;
-use crate::windows::Window;
 
 /// Its state is `None` once it is closed. A call that another thread is in keeps that until it returns.
 #[pyclass(frozen, module = "symfuse._native")]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use symfuse_collectives::{CollectiveOptions, Collectives};
 use symfuse_host::{Backend, Communicator, Properties, Result, Stream, World, require};
 
-use crate::windows::Windows;
+use crate::memory::windows::Windows;
 
 pub struct State {
     pub collectives: Collectives,

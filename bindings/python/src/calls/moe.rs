@@ -7,10 +7,10 @@ use symfuse_host::{Result, require};
 use symfuse_kernels::{Element, ElementType, F8E4M3};
 use symfuse_moe::{Layout, Moe, MoeCalls, MoeOptions, Received, Results, Routes, Shape, Tokens};
 
-use crate::elements::for_each_element;
+use crate::calls::elements::for_each_element;
+use crate::calls::spans::Use::{Read, Spared, Written};
+use crate::calls::spans::{Span, Use};
 use crate::error::renamed;
-use crate::spans::Use::{Read, Spared, Written};
-use crate::spans::{Span, Use};
 use crate::state::State;
 
 #[derive(FromPyObject)]

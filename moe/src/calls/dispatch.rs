@@ -11,7 +11,7 @@ use symfuse_moe_kernels::slots::Slots;
 use crate::arguments::Scales;
 use crate::channel::{Way, launch};
 use crate::checks::{require_rows, rows_in};
-use crate::exchange::Exchange;
+use crate::moe::exchange::Exchange;
 use crate::{Layout, Moe, MoeCalls, Received, Routes, Tokens};
 
 /// A [`Received`], found.

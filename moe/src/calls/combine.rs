@@ -8,7 +8,7 @@ use symfuse_moe_kernels::slots;
 
 use crate::channel::{Way, launch};
 use crate::checks::{require_rows, rows_in};
-use crate::exchange::Exchange;
+use crate::moe::exchange::Exchange;
 use crate::{Layout, Moe, MoeCalls, Results, Routes};
 
 /// What the receiving half is given.

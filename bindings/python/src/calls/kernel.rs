@@ -12,7 +12,7 @@ use symfuse_host::{
 };
 use symfuse_kernels::{ElementType, F8E4M3, F8E5M2, ParameterKind, bf16, f16};
 
-use crate::spans::{Span, Use};
+use crate::calls::spans::{Span, Use};
 use crate::state::State;
 
 /// As many as `kernel!` allows.

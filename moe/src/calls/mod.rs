@@ -1,9 +1,13 @@
 //! A mixture of experts' calls, on the communicator's stream or on another.
 
+mod combine;
+mod dispatch;
+pub mod on_stream;
+
 use symfuse_host::{Output, Plain, Result};
 use symfuse_kernels::Element;
 
-use crate::combine::Sums;
+use crate::calls::combine::Sums;
 use crate::{Moe, MoeCalls, Received, Results, Routes, Tokens};
 
 /// Gives [`Moe`] and [`MoeCalls`] the same methods.

@@ -5,8 +5,8 @@ use symfuse_collectives::{Calls, NormElement, NormWeight, Normed, RmsNorm};
 use symfuse_host::Result;
 use symfuse_kernels::{bf16, f16};
 
+use crate::calls::spans::{Span, Use};
 use crate::error::renamed;
-use crate::spans::{Span, Use};
 use crate::state::State;
 
 // The output's forms, as Python numbers them.

@@ -4,8 +4,8 @@ use pyo3::FromPyObject;
 use symfuse_host::Result;
 use symfuse_moe::{AllToAll, AllToAllOptions, Integer};
 
+use crate::calls::spans::{Span, Use};
 use crate::error::renamed;
-use crate::spans::{Span, Use};
 use crate::state::State;
 
 /// A set-up call.

@@ -5,9 +5,9 @@ use symfuse_collectives::{Calls, Collective, ReduceOp};
 use symfuse_host::Result;
 use symfuse_kernels::Element;
 
-use crate::elements::for_each_element;
+use crate::calls::elements::for_each_element;
+use crate::calls::spans::{Span, Use};
 use crate::error::renamed;
-use crate::spans::{Span, Use};
 use crate::state::State;
 
 // Python numbers the collectives and the operators in the same orders.

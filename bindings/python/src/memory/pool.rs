@@ -12,7 +12,7 @@ use symfuse_host::SymBuffer;
 
 use crate::error::Error;
 use crate::lock::lock;
-use crate::windows::Window;
+use crate::memory::windows::Window;
 
 struct Heap {
     window: Arc<SymBuffer<u8>>,

@@ -2,7 +2,7 @@
 
 use symfuse_host::{Error, Result};
 
-use crate::exchange::Exchange;
+use crate::moe::exchange::Exchange;
 
 /// What has been sent and not yet received.
 #[derive(Default)]

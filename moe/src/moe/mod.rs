@@ -1,5 +1,10 @@
 //! One rank's part of a mixture of experts, and its creation.
 
+pub mod exchange;
+pub mod in_flight;
+pub mod inbox;
+pub mod kernels;
+
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -9,11 +14,11 @@ use symfuse_kernels::ElementType;
 use symfuse_moe_kernels::routes::Experts;
 
 use crate::channel::Channel;
-use crate::exchange::Exchange;
 use crate::grid::Sizing;
-use crate::in_flight::InFlight;
-use crate::inbox::Inbox;
-use crate::kernels::Kernels;
+use crate::moe::exchange::Exchange;
+use crate::moe::in_flight::InFlight;
+use crate::moe::inbox::Inbox;
+use crate::moe::kernels::Kernels;
 use crate::{Layout, MoeOptions, Shape};
 
 /// One rank's dispatch and combine, for any number of layers of one [`Shape`].
